@@ -1,0 +1,25 @@
+"""Sparse MLA on the fastest kernels that the GPU and the installed libraries allow."""
+
+from mla_dispatch.errors import MLADispatchError
+from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.inputs.cache import Cache
+from mla_dispatch.inputs.codec import to_fp8_ds_mla
+from mla_dispatch.probing.environment import Environment
+from mla_dispatch.probing.machine import probe
+from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.runtime.planning import plan
+from mla_dispatch.spec import ModelSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Cache",
+    "Environment",
+    "MLADispatchError",
+    "ModelSpec",
+    "Plan",
+    "plan",
+    "probe",
+    "to_fp8_ds_mla",
+]

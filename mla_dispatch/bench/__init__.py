@@ -1,0 +1,1 @@
+"""Measures ops beside their peers and the hardware floor."""

@@ -1,0 +1,1 @@
+"""The `mla-dispatch` command."""

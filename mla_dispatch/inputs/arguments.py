@@ -1,0 +1,39 @@
+"""Checks on tensor arguments. They run on every call, so the passing path does as little as it can."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from mla_dispatch.errors import InputError
+
+Shape = Sequence[int | str]  # a string names a dimension of any size
+
+
+def refuse(name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype], device: object) -> NoReturn:
+    kinds = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    expected = f"{name} must be a tensor of shape [{', '.join(map(str, shape))}] and dtype {kinds} on {device}"
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{expected}, got {type(value).__name__}")
+    dtype = str(value.dtype).removeprefix("torch.")
+    raise InputError(f"{expected}, got {list(value.shape)} {dtype} on {value.device}")
+
+
+def expect(
+    name: str, value: object, shape: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    if not (
+        isinstance(value, torch.Tensor) and value.shape == shape and value.dtype in dtypes and value.device == device
+    ):
+        refuse(name, value, shape, dtypes, device)
+
+
+def expect_rows(
+    name: str, value: object, row: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
+) -> int:
+    """As `expect`, with any number of tokens first. Returns that number."""
+    if isinstance(value, torch.Tensor):
+        shape = value.shape
+        if shape and tuple(shape)[1:] == row and value.dtype in dtypes and value.device == device:
+            return shape[0]
+    refuse(name, value, ("tokens", *row), dtypes, device)

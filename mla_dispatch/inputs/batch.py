@@ -1,0 +1,145 @@
+"""Which cached positions each new token may see."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from mla_dispatch.errors import CaptureError, InputError
+from mla_dispatch.inputs.arguments import expect, refuse
+
+INT32 = (torch.int32,)
+
+
+class Batch:
+    """One step's requests. Make it with `decode` or `ragged`; it keeps the tensors and copies nothing.
+
+    Token t belongs to `request[t]` and sees `seq_lens[request[t]] - later[t]` positions, where `later[t]`
+    counts that request's new tokens after it. A decode batch implies both from `next_n`. A ragged one
+    (`next_n` is 0) holds them as the two rows of `token_map`, and on the host as `host_map`.
+    """
+
+    def __init__(
+        self,
+        block_table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        num_tokens: int,
+        next_n: int = 0,
+        query_lens: tuple[int, ...] = (),
+        host_map: np.ndarray | None = None,
+        token_map: torch.Tensor | None = None,
+    ) -> None:
+        self.block_table = block_table
+        self.seq_lens = seq_lens
+        self.num_tokens = num_tokens
+        self.next_n = next_n
+        self.query_lens = query_lens
+        self.host_map = host_map
+        self.token_map = token_map
+        self.kind = "ragged" if next_n == 0 else "decode" if next_n == 1 else "speculative"
+        self.derived: dict[Any, Any] = {}  # what was built from this batch, for its other layers
+
+    @classmethod
+    def decode(cls, block_table: torch.Tensor, seq_lens: torch.Tensor, next_n: int = 1) -> Self:
+        """`next_n` new tokens for every request."""
+        requests = _check_tables(block_table, seq_lens)
+        if isinstance(next_n, bool) or not isinstance(next_n, int) or next_n < 1:
+            raise InputError(f"next_n must be a positive integer, got {next_n!r}")
+        return cls(block_table, seq_lens, requests * next_n, next_n)
+
+    @classmethod
+    def ragged(cls, block_table: torch.Tensor, seq_lens: torch.Tensor, query_lens: Sequence[int]) -> Self:
+        """`query_lens[r]` new tokens for request r: prefill, chunked prefill, or a mix with decode."""
+        counts = _check_query_lens(query_lens, _check_tables(block_table, seq_lens))
+        if torch.compiler.is_compiling():  # the op builds the map when it runs
+            return cls(block_table, seq_lens, sum(counts), query_lens=counts)
+        host_map = token_map_of(counts)
+        return cls(block_table, seq_lens, sum(counts), 0, counts, host_map, _upload(host_map, seq_lens.device))
+
+    def requests(self) -> torch.Tensor:
+        """int32 [T]: each token's request."""
+        if self.token_map is not None:
+            return self.token_map[0]
+        return self._token_numbers() // self.next_n
+
+    def visible(self, width: int) -> torch.Tensor:
+        """int32 [T]: how many positions each token sees, from 0 to `width`."""
+        if self.token_map is not None:
+            later = self.token_map[1]
+        else:
+            later = self.next_n - 1 - self._token_numbers() % self.next_n
+        return (self.seq_lens.clamp(min=0)[self.requests()] - later).clamp(0, width)
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        """(request, first token, end token) for each request that has tokens."""
+        if self.host_map is None:
+            return [(r, r * self.next_n, (r + 1) * self.next_n) for r in range(len(self.seq_lens))]
+        requests, firsts, counts = np.unique(self.host_map[0], return_index=True, return_counts=True)
+        return list(zip(requests.tolist(), firsts.tolist(), (firsts + counts).tolist(), strict=True))
+
+    def chunks(self, max_tokens: int) -> list[tuple[slice, "Batch"]]:
+        """The batch in pieces of at most `max_tokens`, each with the tokens that it covers."""
+        key = ("chunks", max_tokens)
+        if key not in self.derived:
+            self.derived[key] = list(self._cut(max_tokens))
+        return self.derived[key]
+
+    def _cut(self, max_tokens: int) -> Iterator[tuple[slice, "Batch"]]:
+        if 0 < self.next_n <= max_tokens:
+            step = max_tokens // self.next_n
+            for first in range(0, len(self.seq_lens), step):
+                requests = slice(first, first + step)
+                piece = Batch.decode(self.block_table[requests], self.seq_lens[requests], self.next_n)
+                yield slice(first * self.next_n, first * self.next_n + piece.num_tokens), piece
+            return
+        host_map, token_map = self.host_map, self.token_map
+        if host_map is None or token_map is None:
+            host_map = token_map_of((self.next_n,) * len(self.seq_lens))
+            token_map = torch.stack([self.requests(), self.next_n - 1 - self._token_numbers() % self.next_n])
+        for first in range(0, self.num_tokens, max_tokens):
+            tokens = slice(first, min(first + max_tokens, self.num_tokens))
+            maps = host_map[:, tokens], token_map[:, tokens]
+            yield tokens, Batch(self.block_table, self.seq_lens, tokens.stop - first, 0, (), *maps)
+
+    def _token_numbers(self) -> torch.Tensor:
+        return torch.arange(self.num_tokens, dtype=torch.int32, device=self.seq_lens.device)
+
+
+def token_map_of(query_lens: Sequence[int]) -> np.ndarray:
+    counts = np.asarray(query_lens, dtype=np.int64)
+    request = np.repeat(np.arange(len(counts)), counts)
+    later = np.cumsum(counts)[request] - 1 - np.arange(len(request))
+    return np.stack([request, later]).astype(np.int32)
+
+
+def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(values)
+    if device.type != "cuda" or not tensor.numel():
+        return tensor.to(device)
+    if torch.cuda.is_current_stream_capturing():
+        raise CaptureError("Batch.ragged uploads query_lens, which a graph cannot replay; make it before capture")
+    # torch's pinned allocator holds a block back until the copies from it have finished.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _check_tables(block_table: torch.Tensor, seq_lens: torch.Tensor) -> int:
+    if not isinstance(block_table, torch.Tensor) or block_table.dim() != 2 or block_table.dtype != torch.int32:
+        refuse("block_table", block_table, ("requests", "pages"), INT32, "the plan's device")
+    requests = block_table.shape[0]
+    expect("seq_lens", seq_lens, (requests,), INT32, block_table.device)
+    return requests
+
+
+def _check_query_lens(query_lens: Sequence[int], requests: int) -> tuple[int, ...]:
+    expected = f"query_lens must be a list of {requests} non-negative ints, one for each row of block_table"
+    if isinstance(query_lens, torch.Tensor) and query_lens.is_cuda:
+        raise InputError(f"{expected}, got a device tensor, which cannot be read without a sync")
+    try:
+        counts = tuple([count if isinstance(count, int) else operator.index(count) for count in query_lens])
+    except TypeError:
+        raise InputError(f"{expected}, got {query_lens!r}") from None
+    if len(counts) != requests or any(count < 0 for count in counts):
+        raise InputError(f"{expected}, got {list(counts)}")
+    return counts

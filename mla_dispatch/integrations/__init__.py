@@ -1,0 +1,1 @@
+"""Adapters for other frameworks. None is imported unless asked for."""

@@ -1,0 +1,1 @@
+"""Our own kernels. Tile choices are data, kept apart from the kernels."""

@@ -1,0 +1,157 @@
+"""Why a rule cannot run. The same predicates select a kernel and explain the choice."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from mla_dispatch.matrix.names import LAST_RESORT
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.matrix.schema import Condition, Conditions, Matrix, Rule
+from mla_dispatch.probing.environment import Environment, Library
+from mla_dispatch.problem import Fact
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    reason: str
+    fix: str | None = None
+
+
+def unmet(conditions: Conditions, facts: Mapping[str, Fact]) -> list[str]:
+    """The conditions that `facts` fail. One on a fact that is not given is not tested."""
+    return [
+        f"{name} {demand} (got {facts[name]})"
+        for name, condition in conditions.items()
+        if name in facts
+        for demand in _demands(condition, facts[name])
+    ]
+
+
+def _demands(condition: Condition, value: Fact) -> Iterator[str]:
+    if condition.one_of is not None and value not in condition.one_of:
+        yield " or ".join(map(str, condition.one_of))
+    if isinstance(value, str):
+        return
+    if condition.min is not None and value < condition.min:
+        yield f"at least {condition.min}"
+    if condition.max is not None and value > condition.max:
+        yield f"at most {condition.max}"
+    if condition.multiple_of is not None and value % condition.multiple_of:
+        yield f"a multiple of {condition.multiple_of}"
+
+
+def assess(
+    matrix: Matrix, op: str, rule: Rule, environment: Environment, facts: Mapping[str, Fact], options: Options
+) -> tuple[Library | None, list[Obstacle]]:
+    """The copy of the library that the rule would use, and everything that stands in its way."""
+    obstacles = [*_option_obstacles(op, rule, environment, options)]
+    hopeless = [
+        *_device_obstacles(op, rule, environment, options),
+        *(Obstacle(f"needs {demand}") for demand in unmet(rule.when, facts)),
+    ]
+    library, of_library = None, list[Obstacle]()
+    if rule.backend == LAST_RESORT:
+        of_library = [*_verdict_obstacles(rule, None, environment)]
+    elif rule.backend not in options.disabled:
+        library, of_library = _pick_copy(matrix, rule, environment)
+    obstacles += hopeless + of_library
+    if hopeless:  # nothing that could be installed would help
+        return library, [Obstacle(obstacle.reason) for obstacle in obstacles]
+    return library, obstacles
+
+
+def _option_obstacles(op: str, rule: Rule, environment: Environment, options: Options) -> Iterator[Obstacle]:
+    if rule.backend in options.disabled:
+        yield Obstacle(f"disabled by {options.disabled[rule.backend]}")
+    forced = options.forced.get(op)
+    if forced not in (None, rule.backend):
+        yield Obstacle(f"backends= forces {forced}")
+    if options.strict and rule.backend == LAST_RESORT and environment.gpu:
+        yield Obstacle("strict=True forbids the torch fallback on a GPU")
+
+
+def _device_obstacles(op: str, rule: Rule, environment: Environment, options: Options) -> Iterator[Obstacle]:
+    gpu = environment.gpu
+    if gpu is None:
+        interpreted = (
+            rule.cpu == "interpreter"
+            and options.forced.get(op) == rule.backend
+            and any("interpreter" in copy.features for copy in environment.copies(rule.backend))
+        )
+        if rule.cpu != "always" and not interpreted:
+            yield Obstacle("needs a CUDA GPU, and the device is the CPU")
+    elif rule.portable and gpu.sm < rule.min_sm:
+        yield Obstacle(f"needs SM{rule.min_sm} or newer, and this GPU is SM{gpu.sm}")
+    elif not rule.portable and gpu.sm not in rule.sm:
+        yield Obstacle(f"runs on {', '.join(f'SM{sm}' for sm in rule.sm)}, and this GPU is SM{gpu.sm}")
+
+
+def _pick_copy(matrix: Matrix, rule: Rule, environment: Environment) -> tuple[Library | None, list[Obstacle]]:
+    installed = [copy for copy in environment.copies(rule.backend) if copy.status != "absent"]
+    if not installed:
+        return None, [Obstacle(f"{rule.backend} is not installed", rule.needs.install)]
+    obstacles = []
+    for copy in installed:
+        found = [*_copy_obstacles(matrix, rule, copy, environment)]
+        if not found:
+            return copy, [*_toolchain_obstacles(rule, environment)]
+        obstacles += found
+    return None, obstacles
+
+
+def _copy_obstacles(matrix: Matrix, rule: Rule, copy: Library, environment: Environment) -> Iterator[Obstacle]:
+    needs = rule.needs
+    name = " ".join(filter(None, (copy.distribution or copy.module, copy.version)))
+    if copy.status != "ok":
+        yield Obstacle(f"{name} is {copy.status}: {copy.error}", copy.fix or needs.install)
+        return
+    since = f" (added in {needs.since})" if needs.since else ""
+    for symbol, parameters in needs.symbols.items():
+        if symbol not in copy.symbols:
+            yield Obstacle(f"{name} has no {symbol}{since}", needs.install)
+        elif missing := [parameter for parameter in parameters if parameter not in copy.symbols[symbol]]:
+            yield Obstacle(f"{symbol} of {name} does not take {', '.join(missing)}{since}", needs.install)
+    for feature in needs.features:
+        if feature not in copy.features:
+            yield Obstacle(f"this build of {name} lacks {feature}{since}", needs.install)
+    sm = environment.gpu.sm if environment.gpu else None
+    for bad in matrix.known_bad:
+        if (
+            bad.distribution == copy.distribution
+            and _matches(copy.version, bad.versions)
+            and (bad.torch is None or _matches(environment.toolchain.torch, bad.torch))
+            and (bad.sm is None or sm in bad.sm)
+        ):
+            yield Obstacle(f"{name} is a known-bad build: {bad.reason}", bad.fix)
+    yield from _verdict_obstacles(rule, copy.module, environment)
+
+
+def _verdict_obstacles(rule: Rule, module: str | None, environment: Environment) -> Iterator[Obstacle]:
+    for verdict in environment.verdicts:
+        if (verdict.rule, verdict.module) == (rule.id, module) and not verdict.passed:
+            yield Obstacle(f"failed when it was run here: {verdict.detail}", rule.needs.install)
+
+
+def _toolchain_obstacles(rule: Rule, environment: Environment) -> Iterator[Obstacle]:
+    if environment.gpu is None:
+        return
+    toolchain, cuda, nvcc = environment.toolchain, rule.needs.cuda, rule.needs.nvcc
+    if cuda and not _matches(toolchain.torch_cuda, f">={cuda}"):
+        yield Obstacle(
+            f"needs torch built for CUDA {cuda} or newer (got {toolchain.torch_cuda or 'a CPU build'})",
+            f"install a torch built for CUDA {cuda} or newer",
+        )
+    if nvcc and not _matches(toolchain.nvcc, f">={nvcc}"):
+        yield Obstacle(
+            f"compiles its kernels with nvcc {nvcc} or newer (found {toolchain.nvcc or 'none'})",
+            f"install the CUDA toolkit, {nvcc} or newer, and set CUDA_HOME",
+        )
+
+
+def _matches(version: str | None, specifier: str) -> bool:
+    try:
+        return SpecifierSet(specifier).contains(Version(version or "").public, prereleases=True)
+    except InvalidVersion:
+        return False

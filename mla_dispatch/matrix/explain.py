@@ -1,0 +1,42 @@
+"""A decision as plain text."""
+
+from collections.abc import Iterator
+
+from mla_dispatch.matrix.decision import Band, Decision
+from mla_dispatch.matrix.names import OPS, ROUTES
+
+
+def describe_problem(decision: Decision) -> str:
+    problem, gpu = decision.problem, decision.environment.gpu
+    spec = problem.spec
+    return (
+        f"{f'{gpu.name} (SM{gpu.sm})' if gpu else 'CPU'}: {spec.num_heads} heads, {spec.index_heads} index heads, "
+        f"topk {spec.topk}, {problem.cache_format} cache, {problem.index_format} indexer cache, "
+        f"pages of {problem.page_size}, up to {problem.max_tokens} tokens and {problem.max_context} of context"
+    )
+
+
+def token_ranges(bands: tuple[Band, ...]) -> Iterator[tuple[str, Band]]:
+    first = 1
+    for band in bands:
+        if band.max_tokens is None:
+            yield ("any tokens" if first == 1 else f"{first}+ tokens"), band
+        else:
+            yield f"{first}-{band.max_tokens} tokens", band
+            first = band.max_tokens + 1
+
+
+def explain(decision: Decision) -> str:
+    lines = [describe_problem(decision), "", "Runs:"]
+    for route, bands in decision.routes.items():
+        if route in OPS or bands != decision.routes[ROUTES[route][0]]:
+            for tokens, band in token_ranges(bands):
+                checked = band.rule.checked_on(decision.sm) + (", tuned here" if band.tuned else "")
+                lines.append(f"  {route}, {tokens}: {band.rule.backend}, rule {band.rule.id} ({checked})")
+                lines.append(f"    {band.rule.why.strip()}")
+    if decision.rejected:
+        lines += ["", "Passed over:"]
+        lines += [f"  {entry.op}: {entry.rule}: {entry.reason}" for entry in decision.rejected]
+    if fixes := dict.fromkeys(entry.fix for entry in decision.rejected if entry.fix):
+        lines += ["", "For more candidates:", *(f"  {fix}" for fix in fixes)]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Reads the GPU, the toolchain and the installed libraries into an Environment."""

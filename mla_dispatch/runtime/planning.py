@@ -1,0 +1,83 @@
+"""`mla_dispatch.plan`: probe, decide, bind."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from mla_dispatch.errors import FallbackWarning, require_positive_int
+from mla_dispatch.matrix.decision import Decision
+from mla_dispatch.matrix.names import BACKENDS, VENDORS
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.probing.environment import Environment
+from mla_dispatch.probing.gpu import resolve_device
+from mla_dispatch.probing.machine import probe_without
+from mla_dispatch.problem import CacheTraits
+from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.spec import ModelSpec
+
+SCORE_BYTES = 128 << 20
+
+
+def plan(
+    spec: ModelSpec,
+    kv_cache_dtype: str | torch.dtype = "auto",
+    *,
+    device: torch.device | str | int | None = None,
+    page_size: int = 64,
+    max_tokens: int = 256,
+    max_context: int = 131072,
+    index_cache_dtype: str | torch.dtype = "fp8",
+    backends: Mapping[str, str] | None = None,
+    disable: Iterable[str] | None = (),
+    deterministic: bool = False,
+    strict: bool = False,
+    score_bytes: int = SCORE_BYTES,
+    matrix: str | os.PathLike[str] | None = None,
+    environment: Environment | None = None,
+) -> Plan:
+    """Chooses a kernel for every op. docs/api.md describes the options."""
+    require_positive_int("score_bytes", score_bytes)
+    options = Options.from_arguments(backends, disable, strict)
+    request = Request(
+        spec,
+        options,
+        kv_cache_dtype,
+        index_cache_dtype,
+        page_size,
+        max_tokens,
+        max_context,
+        deterministic,
+        matrix,
+    )
+    return _plan_here(request, resolve_device(device), environment, score_bytes)
+
+
+def _plan_here(request: Request, device: torch.device, environment: Environment | None, score_bytes: int) -> Plan:
+    if environment is None:
+        environment = probe_without(device, _unusable(request.options, device))
+
+    def decide(traits: CacheTraits) -> Decision:
+        return require_served(decide_request(request, environment, traits))
+
+    made = Plan(decide, device, score_bytes)
+    _warn_of_fallback(made._decision)
+    return made
+
+
+def _unusable(options: Options, device: torch.device) -> frozenset[str]:
+    """Backends that cannot be chosen, so that their libraries need not be imported."""
+    needs_gpu = VENDORS if device.type == "cpu" else ()
+    return frozenset(backend for backend in BACKENDS if backend in options.disabled or backend in needs_gpu)
+
+
+def _warn_of_fallback(decision: Decision) -> None:
+    if decision.falls_back("scores"):
+        warnings.warn(
+            "mla-dispatch is using the torch FP8 indexer, which is many times slower than a paged MQA kernel and "
+            f"turns CUDA graphs off (plan.cudagraph is False), because:\n{decision.reasons('scores')}",
+            FallbackWarning,
+            stacklevel=4,
+        )
