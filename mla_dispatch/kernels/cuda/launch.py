@@ -1,0 +1,96 @@
+"""Loads a compiled kernel on a device, and launches it on torch's current stream."""
+
+import ctypes
+import functools
+import struct
+import threading
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from mla_dispatch.errors import MLADispatchError
+from mla_dispatch.kernels.cuda.build import Program, cached_cubin
+
+CLUSTER_SIZES = (1, 2, 4, 8, 16)
+OVERLAP_LAUNCH = True
+
+Attribute = driver.CUfunction_attribute
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != SUCCESS:
+        raise MLADispatchError(f"the CUDA driver answered {result[0].name} to one of our CUDA kernels")
+    return result[-1]
+
+
+def _configuration(program: Program, cluster: int) -> Any:
+    shape, overlap = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster, 1, 1
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = int(OVERLAP_LAUNCH)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
+    config.sharedMemBytes = program.shared_bytes
+    config.attrs, config.numAttrs = [shape, overlap], 2
+    return config
+
+
+class _Call(threading.local):
+    """What a launch fills in. Each thread has its own, since the driver call releases the GIL."""
+
+    def __init__(self, program: Program, argument_bytes: int) -> None:
+        self.configurations = {cluster: _configuration(program, cluster) for cluster in CLUSTER_SIZES}
+        self.arguments = ctypes.create_string_buffer(argument_bytes)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.arguments))
+        self.parameters = ctypes.addressof(self._pointers)
+
+
+class Kernel:
+    """Takes one struct, whose fields `layout` gives in the notation of the struct module."""
+
+    def __init__(self, program: Program, layout: str, device: int) -> None:
+        self._device = device
+        self._layout = struct.Struct(f"{layout}0P")
+        self._call = _Call(program, self._layout.size)
+        major, minor = torch.cuda.get_device_capability(device)
+        cubin = cached_cubin(program, 10 * major + minor)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            self._module = _checked(driver.cuModuleLoadData(cubin))
+            self._function = _checked(driver.cuModuleGetFunction(self._module, program.name.encode()))
+            self._set(Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, program.shared_bytes)
+            self._set(Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            self.resident_clusters = {cluster: self._count_resident(cluster) for cluster in CLUSTER_SIZES}
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def __call__(self, clusters: int, cluster: int, *arguments: int | float) -> None:
+        call = self._call
+        self._layout.pack_into(call.arguments, 0, *arguments)
+        config = call.configurations[cluster]
+        config.gridDimX = clusters * cluster
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        result = driver.cuLaunchKernelEx(config, self._function, call.parameters, 0)
+        if result[0] != SUCCESS:
+            if int(_checked(driver.cuCtxGetCurrent())) == 0:  # a new thread, on which torch has launched nothing
+                _checked(driver.cuCtxSetCurrent(self._context))
+                result = driver.cuLaunchKernelEx(config, self._function, call.parameters, 0)
+            _checked(result)
+
+    def _set(self, attribute: Any, value: int) -> None:
+        _checked(driver.cuFuncSetAttribute(self._function, attribute, value))
+
+    def _count_resident(self, cluster: int) -> int:
+        """How many clusters of this size run at once. 0 where the GPU, or this slice of it, has none so large."""
+        status, count = driver.cuOccupancyMaxActiveClusters(self._function, self._call.configurations[cluster])
+        return int(count) if status == SUCCESS else 0
+
+
+@functools.cache
+def load(program: Program, layout: str, device: int) -> Kernel:
+    return Kernel(program, layout, device)
