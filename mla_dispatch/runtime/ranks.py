@@ -1,0 +1,128 @@
+"""Makes the ranks of a process group agree on a plan, or fail together.
+
+Every rank takes part in every exchange, and what happens next depends only on what was exchanged.
+So no rank waits for one that has left.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mla_dispatch import errors
+from mla_dispatch.errors import ConfigError, MLADispatchError
+from mla_dispatch.formats import FP8_DS_MLA
+from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class _Planned:
+    auto: bool
+    cache_format: str
+    index_format: str
+    page_size: int
+    cudagraph: bool
+
+
+@dataclass(frozen=True)
+class _Failed:
+    """An exception as text, since not every exception survives pickling."""
+
+    kind: str
+    message: str
+
+
+def plan_together(group: Any, request: Request, plan_here: Callable[[Request], Plan]) -> Plan:
+    """This rank's plan, with the cache format and the answer on CUDA graphs that all ranks can keep."""
+    with failing_together(group):
+        plan = plan_here(request)
+    reports = _exchange(group, _report(request, plan))
+    _require_equal("index_cache_dtype", {rank: report.index_format for rank, report in reports.items()})
+    _require_equal("page_size", {rank: report.page_size for rank, report in reports.items()})
+
+    if len({report.cache_format for report in reports.values()}) > 1:
+        asked = {rank: report.cache_format for rank, report in reports.items() if not report.auto}
+        _require_equal("kv_cache_dtype", asked)
+        # Where 'auto' differs, some GPU's fast kernels read only fp8_ds_mla, which the others read too.
+        shared_format = next(iter(asked.values()), FP8_DS_MLA)
+        if plan.cache_format != shared_format:
+            del plan  # its workspace makes room for the next one
+            with failing_together(group):
+                plan = plan_here(replace(request, kv_cache_dtype=shared_format))
+        reports = _exchange(group, _report(request, plan))
+
+    eager = [rank for rank, report in reports.items() if not report.cudagraph]
+    if eager and plan.cudagraph:
+        plan.forbid_capture(f"{_name(eager)} cannot capture; plan.explain() there says why")
+    return plan
+
+
+@contextmanager
+def failing_together(group: Any) -> Iterator[None]:
+    """Wraps work that precedes an exchange. If it raises, the other ranks raise too. None is no group."""
+    if group is None:
+        yield
+        return
+    _require_member(group)
+    try:
+        yield
+    except Exception as error:
+        _exchange(group, _Failed(type(error).__name__, str(error)), cause=error)
+
+
+def _require_member(group: Any) -> None:
+    if not dist.is_available() or not dist.is_initialized():
+        raise ConfigError("group was given, but torch.distributed is not initialized; call init_process_group first")
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ConfigError(f"rank {dist.get_rank()} is not in group; only its members may plan with it")
+    if not isinstance(group, dist.ProcessGroup):
+        raise ConfigError(
+            f"group must be a ProcessGroup, such as torch.distributed.group.WORLD, got {type(group).__name__}"
+        )
+
+
+def _report(request: Request, plan: Plan) -> _Planned:
+    auto = str(request.kv_cache_dtype).strip().lower() == "auto"
+    return _Planned(auto, plan.cache_format, plan.index_format, plan.page_size, plan.cudagraph)
+
+
+def _exchange(group: Any, mine: _Planned | _Failed, cause: Exception | None = None) -> dict[int, _Planned]:
+    """Every rank's report, by global rank. Raises on all of them if any has failed."""
+    ranks = dist.get_process_group_ranks(group)
+    gathered: list[Any] = [None] * len(ranks)
+    try:
+        with torch.inference_mode(False):  # gloo fills its buffers from another thread
+            dist.all_gather_object(gathered, mine, group=group)
+    except RuntimeError as error:
+        raise MLADispatchError(
+            f"the ranks could not compare their plans; every rank of group must call plan with it: {error}"
+        ) from error
+
+    failures: dict[_Failed, list[int]] = {}
+    for rank, report in zip(ranks, gathered, strict=True):
+        if isinstance(report, _Failed):
+            failures.setdefault(report, []).append(rank)
+    if failures:
+        lines = [f"{_name(who)} could not plan: {what.kind}: {what.message}" for what, who in failures.items()]
+        raise _error_class(next(iter(failures)).kind)("\n".join(lines)) from cause
+    return dict(zip(ranks, gathered, strict=True))
+
+
+def _error_class(kind: str) -> type[MLADispatchError]:
+    """The same class on every rank, so that they all take the same `except` branch."""
+    found = getattr(errors, kind, None)
+    return found if isinstance(found, type) and issubclass(found, MLADispatchError) else MLADispatchError
+
+
+def _require_equal(option: str, by_rank: dict[int, Any]) -> None:
+    if len(set(by_rank.values())) > 1:
+        found = ", ".join(f"{value} on rank {rank}" for rank, value in by_rank.items())
+        raise ConfigError(f"{option} differs between ranks ({found}); pass the same value on all of them")
+
+
+def _name(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
