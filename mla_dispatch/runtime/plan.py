@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mla_dispatch.backends.workspace import Workspace
-from mla_dispatch.errors import InputError
+from mla_dispatch.errors import CaptureError, InputError
 from mla_dispatch.formats import Scales
 from mla_dispatch.inputs import cache as caches
 from mla_dispatch.inputs.arguments import expect, expect_rows, refuse
@@ -16,6 +16,7 @@ from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import explain
 from mla_dispatch.problem import CacheTraits
+from mla_dispatch.runtime.checking import NO_CAPTURE_REASON, CheckingExecutor, checking_requested
 from mla_dispatch.runtime.executor import Executor
 
 BF16 = (torch.bfloat16,)
@@ -31,15 +32,19 @@ AttendOut = Tensor | tuple[Tensor, Tensor] | None
 class Plan:
     """Made by `mla_dispatch.plan`."""
 
-    def __init__(self, decide: Callable[[CacheTraits], Decision], device: torch.device, score_bytes: int) -> None:
+    def __init__(
+        self, decide: Callable[[CacheTraits], Decision], device: torch.device, score_bytes: int, check: bool = False
+    ) -> None:
+        check = check or checking_requested()
+        self._executor_class = CheckingExecutor if check else Executor
         self._decide = decide
         self._score_bytes = score_bytes
         self._workspace = Workspace(device)
         self._decision = decide(CacheTraits())
         self._problem = problem = self._decision.problem
         self._geometry = caches.geometry_of(problem, device)
-        self._executors = {CacheTraits(): Executor(self._decision, device, self._workspace, score_bytes)}
-        self._no_graph_reason: str | None = None
+        self._executors = {CacheTraits(): self._executor_class(self._decision, device, self._workspace, score_bytes)}
+        self._no_graph_reason = NO_CAPTURE_REASON if check else None
         self.device = device
         self.spec = problem.spec
         self.cache_format = problem.cache_format
@@ -57,6 +62,10 @@ class Plan:
     def workspace_bytes(self) -> int:
         """The device memory that this plan holds."""
         return self._workspace.nbytes
+
+    def forbid_capture(self, reason: str) -> None:
+        """Turns `cudagraph` off. Ops then raise under capture, giving `reason`."""
+        self._no_graph_reason = reason
 
     def explain(self) -> str:
         """What runs, what was passed over and why, and what to install to do better."""
@@ -161,6 +170,8 @@ class Plan:
 
     def _run(self, op: Callable[..., Any], *arguments: Any) -> Any:
         index = self.device.index
+        if self._no_graph_reason and index is not None and torch.cuda.is_current_stream_capturing():
+            raise CaptureError(f"this plan cannot be captured in a CUDA graph: {self._no_graph_reason}")
         if index is None or torch._C._cuda_getDevice() == index:
             return op(*arguments)
         with torch.cuda.device(index):
@@ -173,7 +184,7 @@ class Plan:
             raise InputError(f"cache must be {self._geometry}, as this plan is, got {cache.geometry}")
         executor = self._executors.get(cache.traits)
         if executor is None:
-            executor = Executor(self._decide(cache.traits), self.device, self._workspace, self._score_bytes)
+            executor = self._executor_class(self._decide(cache.traits), self.device, self._workspace, self._score_bytes)
             self._executors[cache.traits] = executor
         return executor
 
