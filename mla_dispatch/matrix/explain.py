@@ -26,14 +26,20 @@ def token_ranges(bands: tuple[Band, ...]) -> Iterator[tuple[str, Band]]:
             first = band.max_tokens + 1
 
 
-def explain(decision: Decision) -> str:
-    lines = [describe_problem(decision), "", "Runs:"]
+def chosen_kernels(decision: Decision) -> Iterator[tuple[str, str, Band]]:
+    """(route, token range, band). A kind of batch is listed only where it is routed unlike its op."""
     for route, bands in decision.routes.items():
         if route in OPS or bands != decision.routes[ROUTES[route][0]]:
             for tokens, band in token_ranges(bands):
-                checked = band.rule.checked_on(decision.sm) + (", tuned here" if band.tuned else "")
-                lines.append(f"  {route}, {tokens}: {band.rule.backend}, rule {band.rule.id} ({checked})")
-                lines.append(f"    {band.rule.why.strip()}")
+                yield route, tokens, band
+
+
+def explain(decision: Decision) -> str:
+    lines = [describe_problem(decision), "", "Runs:"]
+    for route, tokens, band in chosen_kernels(decision):
+        checked = band.rule.checked_on(decision.sm) + (", tuned here" if band.tuned else "")
+        lines.append(f"  {route}, {tokens}: {band.rule.backend}, rule {band.rule.id} ({checked})")
+        lines.append(f"    {band.rule.why.strip()}")
     if decision.rejected:
         lines += ["", "Passed over:"]
         lines += [f"  {entry.op}: {entry.rule}: {entry.reason}" for entry in decision.rejected]
