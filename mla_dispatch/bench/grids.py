@@ -1,0 +1,88 @@
+"""The shapes that each suite measures."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from mla_dispatch.bench.results import Cell
+from mla_dispatch.errors import ConfigError
+
+Grid = Mapping[str, Sequence[int | str]]
+
+K = 1024
+TOKENS = (1, 8, 32, 128, 256)
+BATCHES: Grid = {"requests": (1, 8, 64), "context": (8 * K, 32 * K, 128 * K)}
+PREFILL: Grid = {"tokens": (4096,), "context": (32 * K,)}
+E4M3: Grid = {"query": ("e4m3",)}
+
+GRIDS: dict[str, list[Grid]] = {
+    "attend": [{"cache": ("fp8", "bf16"), "heads": (8, 16, 32, 64, 128), "tokens": TOKENS}],
+    "scores": [
+        {**E4M3, "index_heads": (64, 32), "next_n": (1,), **BATCHES},
+        {**E4M3, "index_heads": (64,), "next_n": (3, 4), **BATCHES},
+    ],
+    "top_k": [BATCHES],
+    "write": [{"cache": ("fp8",), "tokens": (1, 256, 4096)}],
+    "step": [{"cache": ("fp8",), **E4M3, "heads": (16,), **BATCHES}],
+    "prefill": [
+        {"op": ("attend",), "cache": ("fp8", "bf16"), "heads": (16, 128), **PREFILL},
+        {"op": ("scores",), **E4M3, "index_heads": (64,), **PREFILL},
+        {"op": ("top_k",), **PREFILL},
+    ],
+    "dispatch": [{"op": ("write", "scores", "top_k", "attend"), "requests": (1,), "context": (8 * K,)}],
+    "host": [{"op": ("store", "load"), "layers": (61,), "context": (K, 8 * K)}],
+}
+SUITES = tuple(GRIDS)
+
+# A CPU only shows that the harness works.
+TINY: Grid = {"heads": (16,), "tokens": (1, 8), "requests": (1, 2), "context": (256,), "layers": (2,)}
+WORDS = {
+    "cache": ("fp8", "bf16"),
+    "query": ("e4m3", "bf16"),
+    "op": ("write", "scores", "top_k", "attend", "store", "load"),
+}
+AXES = tuple(dict.fromkeys(axis for grids in GRIDS.values() for grid in grids for axis in grid))
+
+
+def parse_axes(settings: Sequence[str]) -> Grid:
+    """["heads=8,16", "context=32K"] -> {"heads": [8, 16], "context": [32768]}."""
+    axes = {}
+    for setting in settings:
+        axis, _, values = setting.partition("=")
+        if axis not in AXES:
+            raise ConfigError(f"--cells takes AXIS=VALUE[,VALUE], got {setting!r}; the axes are {', '.join(AXES)}")
+        axes[axis] = [_parse_value(axis, value) for value in values.lower().split(",")]
+    return axes
+
+
+def _parse_value(axis: str, text: str) -> int | str:
+    if axis in WORDS:
+        if text not in WORDS[axis]:
+            raise ConfigError(f"{axis} must be one of {', '.join(WORDS[axis])}, got {text!r}")
+        return text
+    digits = text.removesuffix("k")
+    if not digits.isdecimal() or not int(digits):
+        raise ConfigError(f"{axis} must be a positive integer such as 8 or 32K, got {text!r}")
+    return int(digits) * (1 if digits == text else K)
+
+
+def cells_of(suites: Sequence[str], axes: Grid, tiny: bool) -> list[Cell]:
+    """`axes` replace a grid's own values, on or off the grid. `op` only picks among them."""
+    values = {**(TINY if tiny else {}), **axes}
+    ops = values.pop("op", None)
+    cells = {}
+    for suite in suites:
+        for grid in GRIDS[suite]:
+            for point in itertools.product(*(values.get(axis, own) for axis, own in grid.items())):
+                cell = Cell(suite=suite, shape=dict(zip(grid, point, strict=True)))
+                if ops is None or cell.op in ops:
+                    cells[str(cell)] = _checked(cell)
+    if not cells:
+        raise ConfigError(f"no cell of {', '.join(suites)} has such an op; drop op= or name other suites")
+    return list(cells.values())
+
+
+def _checked(cell: Cell) -> Cell:
+    new_tokens = max(cell.size("tokens"), cell.size("next_n"))
+    if cell.size("context", new_tokens) < new_tokens:
+        raise ConfigError(f"the context counts the new tokens too, so it cannot be shorter than they are: {cell}")
+    return cell

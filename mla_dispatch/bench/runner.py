@@ -1,0 +1,226 @@
+"""Measures cells: finds each one's contenders, times them and checks their answers."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
+
+import torch
+
+from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.bench.contender import Contender
+from mla_dispatch.bench.host import HostTransfer
+from mla_dispatch.bench.peers import Peers
+from mla_dispatch.bench.pools import Pools
+from mla_dispatch.bench.results import Cell, Kind, Measurement, Result
+from mla_dispatch.bench.timing import Call, Timer, Timing
+from mla_dispatch.bench.workloads import Attend, OpWorkload, Scores, Step, TopK, Workload, Write
+from mla_dispatch.errors import FallbackWarning, MLADispatchError
+from mla_dispatch.matrix.checks import unmet
+from mla_dispatch.matrix.decision import Candidate, Decision
+from mla_dispatch.matrix.names import BACKENDS, LAST_RESORT, VENDORS
+from mla_dispatch.probing.environment import Environment
+from mla_dispatch.problem import Problem
+from mla_dispatch.runtime import planning
+from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.runtime.routing import Kernel, bind_candidate
+
+WORKLOADS: dict[str, Callable[[Cell, Problem, Pools], Workload]] = {
+    "write": Write,
+    "scores": Scores,
+    "top_k": TopK,
+    "attend": Attend,
+    "step": Step,
+    "store": HostTransfer,
+    "load": HostTransfer,
+}
+# The plans that run the whole step, and the backends that each does without.
+STEP_PLANS = {
+    "plan": (),
+    "plan-no-vendors": VENDORS,
+    "plan-triton": (*VENDORS, "cuda"),
+    "plan-torch": tuple(backend for backend in BACKENDS if backend != LAST_RESORT),
+}
+TORCH_STEP = (8, 32768)  # the requests and context at which the torch step is always timed
+
+
+class DeviceLostError(MLADispatchError, RuntimeError):
+    """A kernel faulted, and the process can launch nothing more."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    repeats: int = 9
+    torch: bool = False  # also time the last resort where something else can run
+    compile_only: bool = False
+    skip: Sequence[str] = ()  # patterns of contenders' names
+
+
+def rule_for(decision: Decision, route: str, tokens: int) -> str | None:
+    bands = decision.routes[route]
+    return next((band.rule.id for band in bands if band.max_tokens is None or tokens <= band.max_tokens), None)
+
+
+class Runner:
+    """`request` holds what a cell's shape leaves open."""
+
+    def __init__(self, request: Request, device: torch.device, environment: Environment, settings: Settings) -> None:
+        self._request, self._device, self._environment, self._settings = request, device, environment, settings
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._peers = Peers(environment, request.options.disabled)
+        self._workspace = Workspace(device)
+        self._kernels: dict[tuple[Problem, str], Kernel] = {}
+        self._plans: dict[tuple[Problem, tuple[str, ...]], Plan] = {}
+        with self._running():
+            self._timer = Timer(device, settings.repeats)
+            self.rates = self._timer.measure_rates() if self._stream and not settings.compile_only else None
+        self._pools = Pools(device, self._timer.l2_bytes)
+
+    def measure(self, cell: Cell, announce: Callable[[str], None] = lambda name: None) -> Result:
+        request = self._request_for(cell)
+        decision = decide_request(request, self._environment)
+        with self._running():
+            try:
+                work = WORKLOADS[cell.op](cell, decision.problem, self._pools)
+            except torch.OutOfMemoryError as error:
+                return Result(cell=cell, measurements=(_failure("inputs", "baseline", error),))
+            measurements = []
+            for contender in self._contenders(cell, work, request, decision):
+                if not any(fnmatch(contender.name, pattern) for pattern in self._settings.skip):
+                    announce(contender.name)
+                    measurements.append(self._attempt(cell, work, contender))
+        chosen: str | None = "plan"
+        alone: str | None = "plan-no-vendors" if cell.suite == "step" else None
+        if isinstance(work, OpWorkload) and cell.suite != "dispatch":
+            chosen = rule_for(decision, work.route, work.tokens)
+            alone = rule_for(self._decide_without(request, VENDORS), work.route, work.tokens)
+        floor = work.floor(self.rates) if self.rates and cell.suite not in ("dispatch", "host") else None
+        return Result(
+            cell=cell,
+            measurements=tuple(measurements),
+            floor=floor,
+            bytes=work.bytes,
+            flops=work.flops,
+            chosen=chosen,
+            chosen_alone=alone,
+        )
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        device = torch.cuda.device(self._device) if self._stream else nullcontext()
+        with device, torch.cuda.stream(self._stream), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FallbackWarning)
+            yield
+
+    def _request_for(self, cell: Cell) -> Request:
+        base = self._request
+        heads = cell.size("heads", base.spec.num_heads), cell.size("index_heads", base.spec.index_heads)
+        return replace(
+            base,
+            spec=replace(base.spec, num_heads=heads[0], index_heads=heads[1]),
+            kv_cache_dtype=cell.shape.get("cache", base.kv_cache_dtype),
+            max_tokens=max(base.max_tokens, cell.size("requests") * cell.size("tokens", cell.size("next_n"))),
+            max_context=max(base.max_context, cell.size("context")),
+        )
+
+    def _decide_without(self, request: Request, backends: Iterable[str]) -> Decision:
+        disabled = {**request.options.disabled, **dict.fromkeys(backends, "the benchmark")}
+        return decide_request(replace(request, options=replace(request.options, disabled=disabled)), self._environment)
+
+    def _contenders(self, cell: Cell, work: Workload, request: Request, decision: Decision) -> Iterator[Contender]:
+        plan = partial(self._plan, decision.problem)
+
+        def through_plan(disable: tuple[str, ...] = ()) -> Call:
+            return work.through_plan(plan(disable))
+
+        if isinstance(work, HostTransfer):
+            yield Contender("plan", "plan", through_plan)
+            yield Contender("pinned-copy", "baseline", work.plain_copy)
+        elif isinstance(work, Step):
+            yield from self._peers.stack(work, plan)
+            with_torch = self._settings.torch or (work.requests, work.context) == TORCH_STEP
+            for name, disable in STEP_PLANS.items():
+                if name != "plan-torch" or with_torch:
+                    capturable = self._decide_without(request, disable).cudagraph
+                    yield Contender(name, "plan", partial(through_plan, disable), capturable)
+        elif isinstance(work, OpWorkload):
+            rules, chosen = list(self._rules(work, decision)), rule_for(decision, work.route, work.tokens)
+            if cell.suite == "dispatch":
+                yield from (replace(rule, name="launch", kind="baseline") for rule in rules if rule.name == chosen)
+                yield Contender("plan", "plan", through_plan)
+                return
+            yield from self._peers.of(work)
+            needed = chosen, rule_for(self._decide_without(request, VENDORS), work.route, work.tokens)
+            yield from (rule for rule in rules if rule.kind != "torch" or self._settings.torch or rule.name in needed)
+
+    def _rules(self, work: OpWorkload, decision: Decision) -> Iterator[Contender]:
+        def prepare(candidate: Candidate) -> Call:
+            key = decision.problem, candidate.rule.id
+            if key not in self._kernels:
+                self._kernels[key] = bind_candidate(decision, candidate, self._device, self._workspace)
+            return work.through_kernel(self._kernels[key])
+
+        for candidate in decision.candidates[work.route]:
+            rule = candidate.rule
+            if not unmet(rule.when, {"tokens": work.tokens}):
+                kind: Kind = "adapter" if rule.backend in VENDORS else "torch" if rule.backend == LAST_RESORT else "own"
+                yield Contender(rule.id, kind, partial(prepare, candidate), rule.cudagraph)
+
+    def _plan(self, problem: Problem, disable: tuple[str, ...] = ()) -> Plan:
+        if (problem, disable) not in self._plans:
+            self._plans[problem, disable] = planning.plan(
+                problem.spec,
+                problem.cache_format,
+                device=self._device,
+                page_size=problem.page_size,
+                max_tokens=problem.max_tokens,
+                max_context=problem.max_context,
+                disable=(*disable, *self._request.options.disabled),
+                environment=self._environment,
+            )
+        return self._plans[problem, disable]
+
+    def _attempt(self, cell: Cell, work: Workload, contender: Contender) -> Measurement:
+        name, kind = contender.name, contender.kind
+        try:
+            timing = self._time(cell, work, contender)
+            error = work.error(contender.unpad(timing.outputs), timing.last_set)
+        except Exception as failure:  # vendors raise anything, and the other contenders still deserve their turn
+            try:
+                self._timer.synchronize()
+            except RuntimeError as fault:
+                raise DeviceLostError(
+                    f"{name} faulted on `{cell}` ({_first_line(fault)}); run again with --skip {name}"
+                ) from failure
+            return _failure(name, kind, failure)
+        if not error <= work.tolerance:
+            detail = f"its error is {error:.2g}, and {work.tolerance:g} is allowed"
+            finite = error if math.isfinite(error) else None
+            return Measurement(name=name, kind=kind, status="wrong", error=finite, detail=detail)
+        checked = Measurement(name=name, kind=kind, status="ok", error=error)
+        if not timing.samples:
+            return checked
+        timed = {"microseconds": round(timing.median, 3), "spread": round(timing.spread, 4), "method": timing.method}
+        return checked.model_copy(update=timed)
+
+    def _time(self, cell: Cell, work: Workload, contender: Contender) -> Timing:
+        call = contender.prepare()
+        if self._settings.compile_only:
+            return Timing((), "none", call(0), 0)
+        if cell.suite == "dispatch":
+            return self._timer.on_host(call)
+        if cell.suite == "host":
+            return self._timer.end_to_end(call, work.sets)
+        return self._timer.on_device(call, work.sets, warm=work.warm, capturable=contender.capturable)
+
+
+def _failure(name: str, kind: Kind, error: Exception) -> Measurement:
+    return Measurement(name=name, kind=kind, status="failed", detail=_first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]

@@ -1,0 +1,302 @@
+"""Each op's inputs for one cell, the work that it must do, and the check of its answer."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from mla_dispatch import reference
+from mla_dispatch.bench.pools import Pools
+from mla_dispatch.bench.results import Cell, Rates
+from mla_dispatch.bench.timing import Call, Outputs
+from mla_dispatch.inputs import cache as caches
+from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.inputs.codec import quantize_index
+from mla_dispatch.problem import Problem
+from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.runtime.routing import Kernel
+
+MOST_SETS = 16
+CYCLE_BYTES = 1 << 29  # one graph's worth of traffic
+
+
+class Workload(ABC):
+    tolerance: float
+    sets: int
+    bytes: int
+    flops = 0
+    warm = False  # whether its inputs are in L2 when a model calls it
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
+        self.problem, self.spec, self.pools, self.device = problem, problem.spec, pools, pools.device
+        self.ragged = cell.suite == "prefill"
+        self.requests = cell.size("requests")
+        self.new_tokens = cell.size("tokens", cell.size("next_n"))  # of each request
+        self.tokens = self.requests * self.new_tokens
+        self.context = cell.size("context")
+        self.table_width = -(-self.context // problem.page_size)
+        self.pages = max(pools.least_slots // problem.page_size, self.requests * self.table_width)
+        self.sampled = sorted({0, self.tokens // 2, self.tokens - 1})
+
+    @abstractmethod
+    def through_plan(self, plan: Plan) -> Call: ...
+
+    @abstractmethod
+    def error(self, outputs: Outputs, number: int) -> float:
+        """Against the float64 reference, on the sampled tokens of input set `number`."""
+
+    def floor(self, rates: Rates) -> float:
+        return 1e6 * max(self.bytes / rates.bytes, self.flops / rates.bf16_flops)
+
+    def _count_sets(self, traffic: int) -> int:
+        if self.ragged:
+            return 1
+        return max(2, min(MOST_SETS, CYCLE_BYTES // traffic)) if self.device.type == "cuda" else 2
+
+    def _make_batches(self) -> list[Batch]:
+        """Shuffled pages. Sets share none until the pool runs out, by when the first have left L2."""
+        count = self.requests * self.table_width
+        shuffled = torch.randperm(self.pages, dtype=torch.int32, device=self.device)
+        lengths = torch.full((self.requests,), self.context, dtype=torch.int32, device=self.device)
+        tables = [shuffled.roll(-number * count)[:count].view(self.requests, -1) for number in range(self.sets)]
+        if self.ragged:
+            return [Batch.ragged(table, lengths, [self.new_tokens] * self.requests) for table in tables]
+        return [Batch.decode(table, lengths, self.new_tokens) for table in tables]
+
+    def _row(self, batch: Batch, token: int) -> tuple[Tensor, int]:
+        """A token's pages, and how many positions it sees."""
+        request, place = divmod(token, self.new_tokens)
+        return batch.block_table[request], self.context - self.new_tokens + place + 1
+
+
+class OpWorkload(Workload):
+    """One op, which any of its rules' kernels can run."""
+
+    route: str
+
+    @abstractmethod
+    def through_kernel(self, kernel: Kernel) -> Call: ...
+
+
+class Write(OpWorkload):
+    route = "write"
+    tolerance = 0.04  # e4m3 itself is 0.027 from normal values
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools, sets: int | None = None) -> None:
+        super().__init__(cell, problem, pools)
+        widths = (self.spec.kv_lora_rank, self.spec.rope_dim, self.spec.index_dim)
+        self.bytes = self.tokens * (2 * sum(widths) + problem.row_bytes + problem.index_layout.row_bytes)
+        self.sets = sets or self._count_sets(self.bytes)
+        self.values = [[pools.normal(self.tokens, width) for width in widths] for _ in range(self.sets)]
+        pages = -(-self.sets * self.tokens // problem.page_size)
+        self.cache = caches.allocate(problem, self.device, pages)
+        shuffled = torch.randperm(pages * problem.page_size, dtype=torch.int32, device=self.device)
+        self.slots = [slots.clone() for slots in shuffled.split(self.tokens)[: self.sets]]
+
+    def through_kernel(self, kernel: Kernel) -> Call:
+        kv, index = written = self._clear()
+
+        def call(number: int) -> Outputs:
+            latent, rope, key = self.values[number]
+            kernel(kv, index, latent, rope if self.spec.rope_dim else None, key, self.slots[number])
+            return written
+
+        return call
+
+    def through_plan(self, plan: Plan) -> Call:
+        written = self._clear()
+
+        def call(number: int) -> Outputs:
+            latent, rope, key = self.values[number]
+            plan.write(self.cache, latent, rope, key, self.slots[number])
+            return written
+
+        return call
+
+    def error(self, outputs: Outputs, number: int) -> float:
+        (kv, index), spec, page_size = outputs, self.spec, self.problem.page_size
+        slots = self.slots[number][self.sampled].long()
+        keys = reference.read_index(index, slots // page_size, spec.index_dim).view(len(slots), page_size, -1)
+        stored = [reference.read_kv(kv, slots, spec.kv_lora_rank, spec.rope_dim)]
+        stored.append(keys[range(len(slots)), slots % page_size])
+        given = torch.cat(self.values[number], 1)[self.sampled]
+        return reference.relative_error(torch.cat(stored, 1), given.double())
+
+    def _clear(self) -> tuple[Tensor, Tensor]:
+        assert self.cache.kv is not None
+        assert self.cache.index is not None
+        return self.cache.kv.zero_(), self.cache.index.zero_()
+
+
+class Scores(OpWorkload):
+    tolerance = 2e-3  # FP8 tensor cores accumulate in fewer bits than fp32
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
+        super().__init__(cell, problem, pools)
+        heads, dim = self.spec.index_heads, self.spec.index_dim
+        pairs = self.tokens * (2 * self.context - self.new_tokens + 1) // 2
+        keys = self.requests * self.context * problem.index_layout.row_bytes
+        self.bytes = keys + self.tokens * heads * (dim + 4) + 4 * pairs
+        self.flops = 2 * pairs * heads * dim
+        self.sets = self._count_sets(self.bytes)
+        self.index = pools.index(problem, self.pages)
+        self.batches = self._make_batches()
+        self.route = "scores" if self.batches[0].kind == "decode" else f"scores.{self.batches[0].kind}"
+        self.queries = [
+            (pools.normal(self.tokens, heads, dim), pools.normal(self.tokens, heads, dtype=torch.float32) / heads)
+            for _ in range(self.sets)
+        ]
+        if cell.shape.get("query") == "e4m3":
+            self.queries = [self.quantized_query(number) for number in range(self.sets)]
+
+    def quantized_query(self, number: int) -> tuple[Tensor, Tensor]:
+        q, weights = self.queries[number]
+        if q.dtype == torch.float8_e4m3fn:
+            return q, weights
+        values, scales = quantize_index(q)
+        return values, weights * scales
+
+    def floor(self, rates: Rates) -> float:
+        return 1e6 * max(self.bytes / rates.bytes, self.flops / rates.fp8_flops)
+
+    def through_kernel(self, kernel: Kernel) -> Call:
+        return lambda number: (kernel(self.index, *self.queries[number], self.batches[number], None),)
+
+    def through_plan(self, plan: Plan) -> Call:
+        cache = plan.wrap_cache(None, self.index, scales="pow2")
+        return lambda number: (plan.scores(cache, *self.queries[number], self.batches[number]),)
+
+    def expected(self, number: int, token: int) -> Tensor:
+        q, weights = self.queries[number]
+        return reference.score_row(self.index, *self._row(self.batches[number], token), q[token], weights[token])
+
+    def error(self, outputs: Outputs, number: int) -> float:
+        rows = {token: self.expected(number, token) for token in self.sampled}
+        return max(reference.relative_error(outputs[0][token, : len(row)], row) for token, row in rows.items())
+
+
+class TopK(OpWorkload):
+    route = "top_k"
+    tolerance = 0.0
+    warm = True
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
+        super().__init__(cell, problem, pools)
+        self.bytes = 4 * self.tokens * (self.context - self.new_tokens // 2 + self.spec.topk)
+        self.sets = max(1, min(MOST_SETS, pools.l2_bytes // (4 * self.bytes)))
+        self.batches = self._make_batches()
+        width = self.table_width * problem.page_size
+        self.scores = [pools.normal(self.tokens, width, dtype=torch.float32) for _ in range(self.sets)]
+
+    def empty_slots(self) -> Tensor:
+        return torch.full((self.tokens, self.spec.topk), -2, dtype=torch.int32, device=self.device)
+
+    def through_kernel(self, kernel: Kernel) -> Call:
+        out = self.empty_slots()
+
+        def call(number: int) -> Outputs:
+            kernel(self.scores[number], self.batches[number], out)
+            return (out,)
+
+        return call
+
+    def through_plan(self, plan: Plan) -> Call:
+        out = self.empty_slots()
+        return lambda number: (plan.top_k(self.scores[number], self.batches[number], out=out),)
+
+    def error(self, outputs: Outputs, number: int) -> float:
+        """The share of sampled rows that are not exact."""
+        exact = 0
+        for token in self.sampled:
+            pages, visible = self._row(self.batches[number], token)
+            scores = self.scores[number][token, :visible]
+            exact += reference.is_exact_top_k(scores, pages, self.problem.page_size, outputs[0][token])
+        return 1 - exact / len(self.sampled)
+
+
+class Attend(OpWorkload):
+    route = "attend"
+    tolerance = 8e-3  # bf16 probabilities and output cost about 3e-3
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools, sets: int | None = None) -> None:
+        super().__init__(cell, problem, pools)
+        spec = self.spec
+        if self.ragged:  # one prompt's tokens all choose among its own keys
+            self.pages = self.table_width
+        slots, widths = self.pages * problem.page_size, spec.head_dim + spec.kv_lora_rank
+        rows = min(self.tokens * spec.topk, slots)
+        self.bytes = rows * problem.row_bytes + self.tokens * (4 * spec.topk + 2 * spec.num_heads * widths)
+        self.flops = 2 * self.tokens * spec.num_heads * spec.topk * widths
+        self.sets = sets or self._count_sets(self.bytes)
+        self.kv = pools.kv(problem, self.pages)
+        # Logits of spread 1.5, so that no one key decides the answer and a lost tile shows.
+        gain = 1.5 / (spec.softmax_scale * math.sqrt(spec.head_dim))
+        self.q = [pools.normal(self.tokens, spec.num_heads, spec.head_dim).mul_(gain) for _ in range(self.sets)]
+        self.slots = [
+            torch.randint(slots, (self.tokens, spec.topk), dtype=torch.int32, device=self.device)
+            for _ in range(self.sets)
+        ]
+
+    def through_kernel(self, kernel: Kernel) -> Call:
+        return lambda number: kernel(self.kv, self.q[number], self.slots[number], None, False)[:1]
+
+    def through_plan(self, plan: Plan) -> Call:
+        cache = plan.wrap_cache(self.kv, None, scales="pow2")
+        return lambda number: (plan.attend(cache, self.q[number], self.slots[number]),)
+
+    def error(self, outputs: Outputs, number: int) -> float:
+        return self.error_on(self.slots[number], outputs[0], number)
+
+    def error_on(self, slots: Tensor, out: Tensor, number: int) -> float:
+        spec, rows = self.spec, self.sampled
+        expected, _ = reference.attend(
+            self.kv, self.q[number][rows], slots[rows], spec.softmax_scale, spec.kv_lora_rank
+        )
+        return reference.relative_error(out[rows], expected)
+
+
+class Step(Workload):
+    """Write, select and attend for one layer of a decode step. Its outputs are the slots and the attention."""
+
+    tolerance = Attend.tolerance
+
+    def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
+        super().__init__(cell, problem, pools)
+        self.scores = Scores(cell, problem, pools)
+        self.sets, self.batches = self.scores.sets, self.scores.batches
+        self.write = Write(cell, problem, pools, self.sets)
+        self.attend = Attend(cell, problem, pools, self.sets)
+        self.parts = (self.write, self.scores, self.attend)
+        self.bytes, self.flops = sum(part.bytes for part in self.parts), sum(part.flops for part in self.parts)
+        page, offset = divmod(self.context - 1, problem.page_size)
+        self.write.slots = [batch.block_table[:, page] * problem.page_size + offset for batch in self.batches]
+        self.write.cache = caches.wrap(problem, self.device, self.attend.kv, self.scores.index, "pow2")
+
+    def floor(self, rates: Rates) -> float:
+        return sum(part.floor(rates) for part in self.parts)
+
+    def write_with(self, plan: Plan, number: int) -> None:
+        latent, rope, key = self.write.values[number]
+        plan.write(self.write.cache, latent, rope, key, self.write.slots[number])
+
+    def through_plan(self, plan: Plan) -> Call:
+        def call(number: int) -> Outputs:
+            self.write_with(plan, number)
+            slots = plan.select(self.write.cache, *self.scores.queries[number], self.batches[number])
+            return slots, plan.attend(self.write.cache, self.attend.q[number], slots)
+
+        return call
+
+    def error(self, outputs: Outputs, number: int) -> float:
+        """The attention's error on the chosen slots, or the share of the best positions missed, if that is more."""
+        slots, out = outputs
+        if self.write.error((self.attend.kv, self.scores.index), number) > Write.tolerance:
+            return math.inf
+        errors = [self.attend.error_on(slots, out, number)]
+        for token in self.sampled:
+            row = self.scores.expected(number, token)
+            best = row.topk(min(self.spec.topk, len(row))).indices
+            wanted = reference.slots_of(self.batches[number].block_table[token], best, self.problem.page_size)
+            errors.append(1 - float(torch.isin(wanted, slots[token].long()).double().mean()))
+        return max(errors)

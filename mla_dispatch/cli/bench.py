@@ -1,0 +1,88 @@
+"""Time each op and the whole step, beside the installed vendor kernels and the hardware's floor."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from mla_dispatch.bench import grids, tables
+from mla_dispatch.bench.progress import measure_with_progress
+from mla_dispatch.bench.results import Report, merge
+from mla_dispatch.bench.runner import Runner, Settings
+from mla_dispatch.errors import ConfigError, require_positive_int
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.probing.gpu import resolve_device
+from mla_dispatch.probing.machine import probe
+from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.spec import ModelSpec
+
+GPU_TOPK = 2048
+CPU_TOPK = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=grids.SUITES, default=grids.SUITES, metavar="SUITE", help="of %(choices)s")
+    add(
+        "--cells",
+        nargs="+",
+        default=[],
+        metavar="AXIS=VALUES",
+        help=f"replace a grid's values, as in heads=8,16 context=32K; the axes are {', '.join(grids.AXES)}",
+    )
+    add("--skip", nargs="+", default=[], metavar="NAME", help="contenders to leave out, as in 'bare-flashinfer*'")
+    add("--torch", action="store_true", help="time the torch fallback in every cell")
+    add("--repeats", type=int, default=Settings.repeats, help="replays of each graph (default: %(default)s)")
+    add("--compile-only", action="store_true", help="fill the kernel caches: run and check each contender, untimed")
+    add("--device", help="cpu, cuda or cuda:N (default: the current GPU, if any)")
+    add("--out", type=Path, default=Path("bench-results"), help="folder for the results (default: %(default)s)")
+    add(
+        "--from", dest="saved", nargs="+", type=Path, metavar="JSON", help="merge and render saved results; run nothing"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    console = Console(highlight=False)
+    report = merge([Report.load(path) for path in args.saved]) if args.saved else _measure(args, console)
+    if not args.compile_only:
+        _render(report, args.out, console)
+    faults = [f"{entry.name} on `{result.cell}`" for result in report.results for entry in result.faults]
+    if faults:
+        console.print(f"{len(faults)} failed or gave a wrong answer, first {faults[0]}", style="red", markup=False)
+    return 1 if faults else 0
+
+
+def _measure(args: argparse.Namespace, console: Console) -> Report:
+    require_positive_int("--repeats", args.repeats)
+    device = resolve_device(args.device)
+    tiny = device.type == "cpu"
+    cells = grids.cells_of(args.suites, grids.parse_axes(args.cells), tiny)
+    if not args.compile_only:
+        _make_folder(args.out)
+    spec = ModelSpec(num_heads=16, index_heads=64, topk=CPU_TOPK if tiny else GPU_TOPK, softmax_scale=0.1352)
+    request = Request(spec, Options.from_arguments(), "fp8", max_context=256 if tiny else Request.max_context)
+    environment = probe(device)
+    torch.manual_seed(0)
+    runner = Runner(request, device, environment, Settings(args.repeats, args.torch, args.compile_only, args.skip))
+    report = Report(environment=environment, rates=runner.rates)
+    for result in measure_with_progress(runner, cells, console):
+        report = report.model_copy(update={"results": (*report.results, result)})
+        if not args.compile_only:
+            report.save(args.out / "results.json")
+    return report
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "results.md").touch()
+    except OSError as error:
+        raise ConfigError(f"cannot write to {folder} ({error.strerror}); name another folder with --out") from error
+
+
+def _render(report: Report, folder: Path, console: Console) -> None:
+    _make_folder(folder)
+    report.save(folder / "results.json")
+    (folder / "results.md").write_text(tables.to_markdown(report), encoding="utf-8")
+    tables.show(report, console)
