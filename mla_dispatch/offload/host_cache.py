@@ -1,0 +1,230 @@
+"""Parks token prefixes in host memory, every layer's MLA and indexer pages together."""
+
+import array
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mla_dispatch.errors import CaptureError, ConfigError, InputError, require_positive_int
+from mla_dispatch.formats import PADDED_ROPE_DIM
+from mla_dispatch.inputs.cache import Cache
+from mla_dispatch.offload.packing import page_bytes
+from mla_dispatch.offload.prefix_index import PrefixIndex, page_keys
+from mla_dispatch.offload.transfer import Transfer
+from mla_dispatch.runtime.plan import Plan
+
+Integers = Sequence[int] | np.ndarray | Tensor
+PageSizes = tuple[int, int]  # bytes in one page of a layer's kv and index; 0 for a part that it lacks
+
+
+@dataclass(frozen=True)
+class HostCacheStats:
+    hits: int  # loads that restored something
+    misses: int  # loads that restored nothing
+    hit_tokens: int
+    stored_tokens: int  # held now
+    capacity_tokens: int
+    evictions: int  # chunks, whole or partial
+    evicted_tokens: int
+
+
+class HostCache:
+    """A least-recently-used pool of prefixes in pinned host memory. docs/host-cache.md describes it.
+
+    Calls behave like kernels on the current CUDA stream: they return at once, see what was queued before
+    them, and what is queued after them may read or overwrite the pages.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        num_layers: int,
+        capacity_bytes: int = 8 << 30,
+        chunk_tokens: int = 256,
+        *,
+        staging_bytes: int = 64 << 20,
+    ) -> None:
+        if not isinstance(plan, Plan):
+            raise ConfigError(f"plan must come from md.plan, got {type(plan).__name__}")
+        require_positive_int("num_layers", num_layers)
+        require_positive_int("capacity_bytes", capacity_bytes)
+        require_positive_int("chunk_tokens", chunk_tokens)
+        require_positive_int("staging_bytes", staging_bytes)
+        if chunk_tokens % plan.page_size:
+            raise ConfigError(f"chunk_tokens must be a multiple of the page size, {plan.page_size}, got {chunk_tokens}")
+        self._device = plan.device
+        self._page_size = plan.page_size
+        self._num_layers = num_layers
+        self._capacity_bytes = capacity_bytes
+        self._chunk_pages = chunk_tokens // plan.page_size
+        self._lock = threading.Lock()
+        self._hits = self._misses = self._hit_tokens = 0
+        self._layout: list[PageSizes] | None = None  # which parts the layers have; the first store settles it
+        self._arbitrary_layers: set[int] = set()  # those whose stored scales may not be powers of two
+
+        spare = plan.allocate_cache(1)
+        self._geometry = spare.geometry
+        record_bytes = num_layers * sum(_page_sizes(spare))
+        self._check_capacity(record_bytes)
+        row_padding = 0 if plan.spec.rope_dim else 2 * PADDED_ROPE_DIM
+        largest_record = record_bytes + num_layers * plan.page_size * row_padding
+        staging_bytes = max(min(staging_bytes, capacity_bytes), largest_record)
+        self._transfer = Transfer(plan.device, capacity_bytes, staging_bytes, _may_use_triton(plan))
+        self._transfer.warm_up(_parts([spare]))
+        self._index = PrefixIndex(capacity_bytes // record_bytes, self._chunk_pages)
+
+    @property
+    def stats(self) -> HostCacheStats:
+        with self._lock:
+            return HostCacheStats(
+                hits=self._hits,
+                misses=self._misses,
+                hit_tokens=self._hit_tokens,
+                stored_tokens=len(self._index) * self._page_size,
+                capacity_tokens=self._index.capacity * self._page_size,
+                evictions=self._index.evicted_chunks,
+                evicted_tokens=self._index.evicted_pages * self._page_size,
+            )
+
+    def store(self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "") -> int:
+        """Copies out the whole pages that are not held yet. Returns how many leading tokens are held now."""
+        keys = self._keys(token_ids, namespace)
+        with self._lock:
+            layout, numbers = self._check(caches, pages, len(keys))
+            if self._layout is None and keys:
+                record_bytes = sum(map(sum, layout))
+                self._check_capacity(record_bytes)
+                self._index = PrefixIndex(self._capacity_bytes // record_bytes, self._chunk_pages)
+                self._layout = layout
+            del keys[self._index.capacity :]
+            held = len(self._index.match(keys))
+            self._index.touch(keys[:held])  # or making room could evict the start of this very prefix
+            if held < len(keys):
+                self._arbitrary_layers.update(i for i, cache in enumerate(caches) if cache.scales == "arbitrary")
+                records = self._index.make_room(len(keys) - held)
+                self._transfer.store(_parts(caches), numbers[held : len(keys)], records)
+                self._index.add(keys, held)
+        return len(keys) * self._page_size
+
+    def load(self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "") -> int:
+        """Restores the longest held prefix into the leading `pages`. Returns its length in tokens."""
+        keys = self._keys(token_ids, namespace)
+        with self._lock:
+            _, numbers = self._check(caches, pages, len(keys))
+            self._check_scales(caches)
+            records = self._index.match(keys)
+            if not records:
+                self._misses += 1
+                return 0
+            self._transfer.load(_parts(caches), numbers[: len(records)], records)
+            self._index.touch(keys[: len(records)])
+            self._hits += 1
+            self._hit_tokens += len(records) * self._page_size
+        return len(records) * self._page_size
+
+    def lookup(self, token_ids: Integers, *, namespace: str = "") -> int:
+        """What `load` would return. It copies nothing and does not count as a use."""
+        keys = self._keys(token_ids, namespace)
+        with self._lock:
+            return len(self._index.match(keys)) * self._page_size
+
+    def clear(self) -> None:
+        """Forgets every prefix, as is needed when the weights change. The pool and the counters stay."""
+        with self._lock:
+            self._index.clear()
+            self._arbitrary_layers.clear()
+
+    def _check_capacity(self, record_bytes: int) -> None:
+        if self._capacity_bytes < record_bytes:
+            raise ConfigError(
+                f"capacity_bytes must hold at least one page of all {self._num_layers} layers, "
+                f"{record_bytes:,} bytes, got {self._capacity_bytes:,}"
+            )
+
+    def _keys(self, token_ids: Integers, namespace: str) -> list[bytes]:
+        if not isinstance(namespace, str):
+            raise InputError(f"namespace must be a string, got {type(namespace).__name__}")
+        return page_keys(_integers("token_ids", token_ids), self._page_size, namespace)
+
+    def _check(self, caches: Sequence[Cache], pages: Integers, count: int) -> tuple[list[PageSizes], list[int]]:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise CaptureError("a graph cannot replay HostCache's lookups; store and load outside the capture")
+        layout = self._check_caches(caches)
+        return layout, _check_pages(pages, count, min(cache.num_pages for cache in caches))
+
+    def _check_caches(self, caches: Sequence[Cache]) -> list[PageSizes]:
+        if not isinstance(caches, Sequence) or len(caches) != self._num_layers:
+            got = len(caches) if isinstance(caches, Sequence) else f"a {type(caches).__name__}"
+            raise InputError(f"caches must be a list of {self._num_layers} caches, one for each layer, got {got}")
+        layout = []
+        for layer, cache in enumerate(caches):
+            if not isinstance(cache, Cache):
+                raise InputError(
+                    f"caches[{layer}] must come from allocate_cache or wrap_cache, got {type(cache).__name__}"
+                )
+            if cache.geometry != self._geometry:
+                raise InputError(f"caches[{layer}] must be {self._geometry}, as the plan is, got {cache.geometry}")
+            layout.append(_page_sizes(cache))
+            if self._layout is not None and layout[layer] != self._layout[layer]:
+                raise InputError(
+                    f"caches[{layer}] must have {_describe(self._layout[layer])}, as in the first store, "
+                    f"got {_describe(layout[layer])}; a layer's caches move together"
+                )
+        return layout
+
+    def _check_scales(self, caches: Sequence[Cache]) -> None:
+        for layer in self._arbitrary_layers:
+            if caches[layer].scales == "pow2":
+                raise InputError(
+                    f"caches[{layer}] is declared to hold power-of-two scales, and that layer was stored from a cache "
+                    "with arbitrary ones; wrap the source with scales='pow2' if that is true, or the target without"
+                )
+
+
+def _may_use_triton(plan: Plan) -> bool:
+    """The plan has already found out whether Triton is installed, enabled and able to compile for this GPU."""
+    backends = {candidate.rule.backend for route in plan._decision.candidates.values() for candidate in route}
+    return plan.device.type == "cuda" and "triton" in backends
+
+
+def _parts(caches: Sequence[Cache]) -> list[Tensor]:
+    return [part for cache in caches for part in (cache.kv, cache.index) if part is not None]
+
+
+def _page_sizes(cache: Cache) -> PageSizes:
+    return 0 if cache.kv is None else page_bytes(cache.kv), 0 if cache.index is None else page_bytes(cache.index)
+
+
+def _describe(sizes: PageSizes) -> str:
+    parts = zip(("kv", "index"), sizes, strict=True)
+    return " and ".join(f"{name} pages of {size:,} bytes" if size else f"no {name}" for name, size in parts)
+
+
+def _check_pages(pages: Integers, count: int, num_pages: int) -> list[int]:
+    numbers = _integers("pages", pages)[:count].tolist()
+    if len(numbers) < count:
+        raise InputError(f"pages must name the {count} whole pages that token_ids fills, got {len(numbers)}")
+    if numbers and not 0 <= min(numbers) <= max(numbers) < num_pages:
+        raise InputError(f"pages must lie in 0..{num_pages - 1}, got {min(numbers)}..{max(numbers)}")
+    if len(set(numbers)) < count:
+        raise InputError("pages names a page twice; each position of a request has its own")
+    return numbers
+
+
+def _integers(name: str, values: Integers) -> np.ndarray:
+    expected = f"{name} must be a flat list, array or tensor of integers"
+    if isinstance(values, str | bytes | bytearray) or not isinstance(values, Sequence | np.ndarray | Tensor):
+        raise InputError(f"{expected}, got {type(values).__name__}")
+    try:
+        if isinstance(values, Sequence):  # faster than numpy at this, and it refuses floats
+            return np.frombuffer(array.array("q", values), dtype=np.int64)
+        given = values.numpy(force=True) if isinstance(values, Tensor) else values
+    except (TypeError, OverflowError) as error:
+        raise InputError(f"{expected}: {error}") from None
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise InputError(f"{expected}, got {list(given.shape)} {given.dtype}")
+    return given.astype(np.int64, copy=False)
