@@ -134,7 +134,7 @@ def top_k(binding: Binding) -> TopK:
         for tokens in _pieces(0, len(scores), 2 * width):
             keys = _ordered_keys(scores[tokens, :width]).masked_fill_(positions >= visible[tokens], -(2**31))
             if problem.deterministic:
-                keys = (keys.long() << 32) - positions
+                keys = (keys.long() << 31) - positions
             best = keys.topk(count).indices
             slots = batch.block_table[requests[tokens], best // page_size].long() * page_size + best % page_size
             out[tokens, :count] = slots.where((best < visible[tokens]) & (slots >= 0) & (slots <= MAX_SLOTS), -1)

@@ -1,0 +1,1 @@
+"""The one contract, held against every rule that this machine can run."""
