@@ -1,12 +1,13 @@
 """Reads the attention geometry out of a model's config, in the forms that people have it."""
 
-import json
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mla_dispatch.documents import read_object
 from mla_dispatch.errors import ConfigError, require_positive_int
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -31,13 +32,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+NESTING_KEYS = ("text_config", "llm_config", "language_config")
+SELECTION_ALIGNMENT = 128  # engines round a pooled indexer's selection up to this
+
 
 def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
     """The arguments of ModelSpec for one rank."""
     require_positive_int("tensor_parallel", tensor_parallel)
     config = _load(source)
-    if isinstance(config.get("text_config"), Mapping):
-        config = config["text_config"]
+    for key in NESTING_KEYS:
+        if config.get(key) is not None and not isinstance(config[key], str):
+            config = _load(config[key], key)
     _require_sparse_mla(config)
 
     heads = _whole_number(config, "num_attention_heads")
@@ -51,7 +56,7 @@ def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
     return {
         "num_heads": heads // tensor_parallel,
         "index_heads": _whole_number(config, "index_n_heads"),
-        "topk": _whole_number(config, "index_topk"),
+        "topk": _selection_width(config),
         "softmax_scale": head_dim**-0.5 * _yarn_gain(config) ** 2,
         "kv_lora_rank": _whole_number(config, "kv_lora_rank"),
         "rope_dim": rope_dim,
@@ -59,54 +64,51 @@ def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
     }
 
 
-def _load(source: object) -> Mapping[str, Any]:
+def _load(source: object, name: str = "config") -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
-    if isinstance(source, str) and source.lower() in PRESETS:
-        return PRESETS[source.lower()]
+    if isinstance(source, str) and source.strip().lower() in PRESETS:
+        return PRESETS[source.strip().lower()]
     if isinstance(source, str | os.PathLike):
-        return _read(Path(source).expanduser())
-    if hasattr(source, "to_dict"):
+        path = Path(os.path.expanduser(source))
+        advice = f"Give a local config.json, its folder, or a preset ({', '.join(PRESETS)})"
+        return read_object(path / "config.json" if os.path.isdir(path) else path, advice)
+    if hasattr(source, "to_dict") and not isinstance(source, type):
         return dict(source.to_dict())
     raise ConfigError(
-        "config must be a preset name, a config.json or its folder, a dict or a transformers config, "
+        f"{name} must be a preset name, a config.json or its folder, a dict or a transformers config, "
         f"got {type(source).__name__}"
     )
 
 
-def _read(path: Path) -> Mapping[str, Any]:
-    file = path / "config.json" if path.is_dir() else path
-    try:
-        # Given bytes, json finds the encoding and drops a byte-order mark.
-        config = json.loads(file.read_bytes())
-    except OSError as error:
-        raise ConfigError(
-            f"cannot read {file}: {error.strerror}. Give a config.json, its folder, or a preset ({', '.join(PRESETS)})"
-        ) from error
-    except ValueError as error:
-        raise ConfigError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ConfigError(f"{file} must hold a JSON object, got a {type(config).__name__}")
-    return config
-
-
 def _require_sparse_mla(config: Mapping[str, Any]) -> None:
-    model_type = str(config.get("model_type", "this config"))
-    if model_type.startswith("deepseek_v4") or config.get("compress_ratios"):
+    model_type = str(config.get("model_type") or "this config")
+    supported = "mla-dispatch runs the sparse MLA of DeepSeek-V3.2 and GLM-5"
+    if model_type.startswith("deepseek_v4") or config.get("compress_ratios") or config.get("compress_rates"):
         raise ConfigError(
-            f"{model_type} is a DeepSeek-V4 model: its compressed pools and sliding window are a different "
-            "op from the sparse MLA of DeepSeek-V3.2 and GLM-5, which is all that mla-dispatch runs"
+            f"{model_type} is a DeepSeek-V4 model, whose compressed pools and sliding window are a different op; "
+            f"{supported}"
         )
     if config.get("kv_lora_rank") is None:
-        raise ConfigError(
-            f"{model_type} has no kv_lora_rank, so it is not an MLA model; "
-            "mla-dispatch runs sparse MLA (DeepSeek-V3.2, GLM-5)"
-        )
-    if config.get("index_topk") is None:
-        raise ConfigError(
-            f"{model_type} has no index_topk, so it uses dense MLA, with no indexer; "
-            "mla-dispatch runs sparse MLA (DeepSeek-V3.2, GLM-5)"
-        )
+        raise ConfigError(f"{model_type} has no kv_lora_rank, so it is not an MLA model; {supported}")
+    if all(config.get(key) is None for key in ("index_topk", "index_n_heads", "index_head_dim")):
+        raise ConfigError(f"{model_type} has no index_topk, so it uses dense MLA, with no indexer; {supported}")
+
+
+def _selection_width(config: Mapping[str, Any]) -> int:
+    """How many slots a row of `attend` holds."""
+    topk = _whole_number(config, "index_topk")
+    pool = 1 if config.get("index_kpool") is None else _whole_number(config, "index_kpool")
+    if pool == 1:
+        return topk
+    if config.get("index_kpool_always_select_tail", True):
+        topk = math.ceil((topk + pool - 1) / SELECTION_ALIGNMENT) * SELECTION_ALIGNMENT
+    warnings.warn(
+        f"this model's indexer pools its keys (index_kpool is {pool}), and plan.select does not. Select with the "
+        f"model's own indexer, and give plan.attend rows of {topk} slots, padded with -1",
+        stacklevel=4,
+    )
+    return topk
 
 
 def _number(config: Mapping[str, Any], key: str) -> float:
@@ -115,7 +117,7 @@ def _number(config: Mapping[str, Any], key: str) -> float:
         raise ConfigError(f"the config has no {key}; add it, or build the ModelSpec by hand")
     try:
         number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
         raise ConfigError(f"the config's {key} must be a number, got {value!r}")

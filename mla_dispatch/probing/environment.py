@@ -1,9 +1,11 @@
 """What the probe found, as plain data that round-trips through JSON."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
+from mla_dispatch.documents import parse_object
 from mla_dispatch.errors import ConfigError
 
 ENVIRONMENT_VERSION = 1
@@ -16,15 +18,29 @@ Status = Literal["ok", "absent", "broken", "unsupported"]
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @classmethod
+    def parse(cls, fields: object, source: str) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".lstrip(": ") for fault in error.errors()]
+            more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+            raise ConfigError(
+                f"{source} is not what `mla-dispatch doctor --json` or Environment.to_json writes: "
+                f"{'; '.join(faults[:3])}{more}"
+            ) from error
+
 
 class Gpu(Record):
     name: str
-    sm: int
-    sm_count: int
-    shared_memory: int  # the most bytes that one block may opt in to
+    sm: PositiveInt
+    sm_count: PositiveInt
+    shared_memory: PositiveInt  # the most bytes that one block may opt in to
     memory: int = 0
-    index: int = 0
+    index: int = 0  # as CUDA counts
     uuid: str | None = None
+    nvml_index: int | None = None  # as nvidia-smi counts
+    mig: bool = False
 
 
 class Toolchain(Record):
@@ -34,7 +50,7 @@ class Toolchain(Record):
     driver: str | None = None
     driver_cuda: str | None = None
     nvcc: str | None = None
-    ptxas: str | None = None
+    ptxas: str | None = None  # the one that Triton runs
 
 
 class Library(Record):
@@ -58,6 +74,11 @@ class Verdict(Record):
     module: str | None
     passed: bool
     detail: str = ""
+    shape: dict[str, bool | int | str] = {}  # the facts of the problem that it ran on; it says nothing of others
+    provisional: bool = False  # an error met while planning, which may be a passing one: each process tries again
+
+    def covers(self, facts: Mapping[str, object]) -> bool:
+        return all(facts.get(name) == value for name, value in self.shape.items())
 
 
 class Environment(Record):
@@ -67,16 +88,37 @@ class Environment(Record):
     toolchain: Toolchain = Toolchain()
     libraries: tuple[Library, ...] = ()
     verdicts: tuple[Verdict, ...] = ()
+    notes: tuple[str, ...] = ()  # what is amiss with the machine, and the fix
+    supposed: bool = False  # the GPU, driver and CUDA versions were made up by `doctor --arch`
 
     def copies(self, backend: str) -> tuple[Library, ...]:
         return tuple(library for library in self.libraries if library.backend == backend)
+
+    def with_verdicts(self, *verdicts: Verdict) -> Self:
+        """With these verdicts in place of its own."""
+        return self.model_copy(update={"verdicts": verdicts})
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        try:
-            return cls.model_validate_json(text)
-        except ValidationError as error:
-            raise ConfigError(f"not a recorded environment: {error}") from error
+        """From `to_json`'s text, or from a whole `doctor --json` report."""
+        return cls.from_document(parse_object(text, "the environment"), "the environment")
+
+    @classmethod
+    def from_document(cls, document: Mapping[str, Any], source: str) -> Self:
+        fields = document.get("environment", document)
+        if isinstance(fields, Mapping):
+            require_version(fields, ENVIRONMENT_VERSION, source)
+            if "gpu" not in fields:  # or any empty object would pass for a bare CPU
+                raise ConfigError(f"{source} has no 'gpu' key; record it with `mla-dispatch doctor --json`")
+        return cls.parse(fields, source)
+
+
+def require_version(document: Mapping[str, Any], newest: int, source: str) -> None:
+    version = document.get("version", newest)
+    if isinstance(version, int | float) and version > newest:
+        raise ConfigError(
+            f"{source} has format version {version}, and this mla-dispatch reads up to {newest}; upgrade mla-dispatch"
+        )

@@ -9,9 +9,10 @@ from mla_dispatch.matrix.decide import decide
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import describe_problem
 from mla_dispatch.matrix.loading import load_matrix
-from mla_dispatch.matrix.options import Options
+from mla_dispatch.matrix.options import Options, Tuning
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.problem import CacheTraits, Problem
+from mla_dispatch.runtime.tuning import load_tuning
 from mla_dispatch.spec import ModelSpec
 
 
@@ -28,6 +29,7 @@ class Request:
     max_context: int = 131072
     deterministic: bool = False
     matrix: str | os.PathLike[str] | None = None
+    stored_tuning: bool = True  # whether to use what `mla-dispatch tune` saved, if the options bring no tuning
 
 
 def decide_request(request: Request, environment: Environment, traits: CacheTraits | None = None) -> Decision:
@@ -43,7 +45,17 @@ def decide_request(request: Request, environment: Environment, traits: CacheTrai
         max_context=request.max_context,
         deterministic=request.deterministic,
     )
-    return decide(matrix, environment, replace(problem, traits=traits or problem.traits), request.options)
+    problem = replace(problem, traits=traits or problem.traits)
+    options = replace(request.options, tuning=tuning_for(request, environment, problem))
+    facts = problem.facts()
+    relevant = environment.with_verdicts(*(verdict for verdict in environment.verdicts if verdict.covers(facts)))
+    return replace(decide(matrix, relevant, problem, options), environment=environment)
+
+
+def tuning_for(request: Request, environment: Environment, problem: Problem) -> Tuning:
+    if request.options.tuning or not request.stored_tuning or environment.supposed:
+        return request.options.tuning
+    return load_tuning(environment, problem)
 
 
 def require_served(decision: Decision) -> Decision:

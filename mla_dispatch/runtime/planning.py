@@ -1,12 +1,13 @@
-"""`mla_dispatch.plan`: probe, decide, bind."""
+"""`mla_dispatch.plan`: probe, decide, try, bind."""
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
-from mla_dispatch.errors import FallbackWarning, require_positive_int
+from mla_dispatch.errors import ConfigError, FallbackWarning, require_positive_int
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.names import BACKENDS, VENDORS
 from mla_dispatch.matrix.options import Options
@@ -16,6 +17,8 @@ from mla_dispatch.probing.machine import probe_without
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.deciding import Request, decide_request, require_served
 from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.runtime.ranks import failing_together, plan_together
+from mla_dispatch.runtime.trial import decide_by_trial
 from mla_dispatch.spec import ModelSpec
 
 SCORE_BYTES = 128 << 20
@@ -37,34 +40,52 @@ def plan(
     score_bytes: int = SCORE_BYTES,
     matrix: str | os.PathLike[str] | None = None,
     environment: Environment | None = None,
+    group: Any = None,
+    check: bool = False,
 ) -> Plan:
     """Chooses a kernel for every op. docs/api.md describes the options."""
-    require_positive_int("score_bytes", score_bytes)
-    options = Options.from_arguments(backends, disable, strict)
-    request = Request(
-        spec,
-        options,
-        kv_cache_dtype,
-        index_cache_dtype,
-        page_size,
-        max_tokens,
-        max_context,
-        deterministic,
-        matrix,
-    )
-    return _plan_here(request, resolve_device(device), environment, score_bytes)
+    with failing_together(group):
+        require_positive_int("score_bytes", score_bytes)
+        for name, switch in (("deterministic", deterministic), ("strict", strict), ("check", check)):
+            if switch not in (True, False):
+                raise ConfigError(f"{name} must be True or False, got {switch!r}")
+        if not isinstance(environment, Environment | None):
+            raise ConfigError(
+                f"environment must come from md.probe or Environment.from_json, got {type(environment).__name__}"
+            )
+        request = Request(
+            spec,
+            Options.from_arguments(backends, disable, bool(strict)),
+            kv_cache_dtype,
+            index_cache_dtype,
+            page_size,
+            max_tokens,
+            max_context,
+            bool(deterministic),
+            matrix,
+        )
+        resolved = resolve_device(device)
+
+    def plan_here(request: Request) -> Plan:
+        made = Plan(_decider(request, resolved, environment), resolved, score_bytes, bool(check))
+        _warn_of_fallback(made._decision)
+        return made
+
+    return plan_here(request) if group is None else plan_together(group, request, plan_here)
 
 
-def _plan_here(request: Request, device: torch.device, environment: Environment | None, score_bytes: int) -> Plan:
-    if environment is None:
-        environment = probe_without(device, _unusable(request.options, device))
+def _decider(request: Request, device: torch.device, given: Environment | None) -> Callable[[CacheTraits], Decision]:
+    environment = given or probe_without(device, _unusable(request.options, device))
 
     def decide(traits: CacheTraits) -> Decision:
-        return require_served(decide_request(request, environment, traits))
+        def decide_in(environment: Environment) -> Decision:
+            return require_served(decide_request(request, environment, traits))
 
-    made = Plan(decide, device, score_bytes)
-    _warn_of_fallback(made._decision)
-    return made
+        if device.type != "cuda":
+            return decide_in(environment)
+        return decide_by_trial(decide_in, environment, device, remember=given is None)
+
+    return decide
 
 
 def _unusable(options: Options, device: torch.device) -> frozenset[str]:
