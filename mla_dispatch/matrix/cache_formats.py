@@ -4,13 +4,13 @@ from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.schema import Matrix
 
 
-def _spelling(dtype: object) -> str:
+def spelling(dtype: object) -> str:
     return str(dtype).strip().lower().removeprefix("torch.")
 
 
 def resolve_cache_format(matrix: Matrix, dtype: object, sm: int | None) -> tuple[str, str]:
     """The format, and why."""
-    table, name = matrix.cache_formats, _spelling(dtype)
+    table, name = matrix.cache_formats, spelling(dtype)
     if name == "auto":
         chosen = table.auto_by_sm.get(sm or 0, table.auto)
         return chosen, f"'auto' is {chosen} on {'the CPU' if sm is None else f'SM{sm}'}"
@@ -24,6 +24,6 @@ def resolve_cache_format(matrix: Matrix, dtype: object, sm: int | None) -> tuple
 
 def resolve_index_format(matrix: Matrix, dtype: object) -> str:
     aliases = matrix.cache_formats.index_aliases
-    if _spelling(dtype) not in aliases:
+    if spelling(dtype) not in aliases:
         raise ConfigError(f"index_cache_dtype {dtype!r} is unknown; use one of {', '.join(aliases)}")
-    return aliases[_spelling(dtype)]
+    return aliases[spelling(dtype)]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from mla_dispatch.matrix.names import LAST_RESORT
@@ -54,7 +55,8 @@ def assess(
     library, of_library = None, list[Obstacle]()
     if rule.backend == LAST_RESORT:
         of_library = [*_verdict_obstacles(rule, None, environment)]
-    elif rule.backend not in options.disabled:
+    elif rule.backend not in options.disabled and (environment.copies(rule.backend) or not hopeless):
+        # The probe skips a library that could not be used, so its absence from the list says nothing then.
         library, of_library = _pick_copy(matrix, rule, environment)
     obstacles += hopeless + of_library
     if hopeless:  # nothing that could be installed would help
@@ -82,10 +84,10 @@ def _device_obstacles(op: str, rule: Rule, environment: Environment, options: Op
         )
         if rule.cpu != "always" and not interpreted:
             yield Obstacle("needs a CUDA GPU, and the device is the CPU")
-    elif rule.portable and gpu.sm < rule.min_sm:
-        yield Obstacle(f"needs SM{rule.min_sm} or newer, and this GPU is SM{gpu.sm}")
-    elif not rule.portable and gpu.sm not in rule.sm:
-        yield Obstacle(f"runs on {', '.join(f'SM{sm}' for sm in rule.sm)}, and this GPU is SM{gpu.sm}")
+    elif not rule.reaches(gpu.sm):
+        listed = ", ".join(f"SM{sm}" for sm in rule.sm) or "no GPU"
+        demand = f"needs SM{rule.min_sm} or newer" if rule.portable else f"runs on {listed}"
+        yield Obstacle(f"{demand}, and this GPU is SM{gpu.sm}")
 
 
 def _pick_copy(matrix: Matrix, rule: Rule, environment: Environment) -> tuple[Library | None, list[Obstacle]]:
@@ -119,7 +121,7 @@ def _copy_obstacles(matrix: Matrix, rule: Rule, copy: Library, environment: Envi
     sm = environment.gpu.sm if environment.gpu else None
     for bad in matrix.known_bad:
         if (
-            bad.distribution == copy.distribution
+            canonicalize_name(bad.distribution) == canonicalize_name(copy.distribution or "")
             and _matches(copy.version, bad.versions)
             and (bad.torch is None or _matches(environment.toolchain.torch, bad.torch))
             and (bad.sm is None or sm in bad.sm)

@@ -7,12 +7,14 @@ from mla_dispatch.matrix.checks import Obstacle, assess, unmet
 from mla_dispatch.matrix.decision import Band, Candidate, Decision, Rejection
 from mla_dispatch.matrix.names import LAST_RESORT, OPS, ROUTES
 from mla_dispatch.matrix.options import Options
-from mla_dispatch.matrix.schema import Matrix, Rule
+from mla_dispatch.matrix.schema import Conditions, Matrix, Rule
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.problem import Fact, Problem
 
 Facts = Mapping[str, Fact]
 Tuned = Sequence[tuple[int | None, str]]
+
+VENDOR_TITLES = {"flashmla": "FlashMLA", "flashinfer": "FlashInfer", "deepgemm": "DeepGEMM"}
 
 
 def decide(matrix: Matrix, environment: Environment, problem: Problem, options: Options) -> Decision:
@@ -21,24 +23,31 @@ def decide(matrix: Matrix, environment: Environment, problem: Problem, options: 
     routes: dict[str, tuple[Band, ...]] = {}
     candidates: dict[str, tuple[Candidate, ...]] = {}
     rejected = []
+    notes = {}
     for op in OPS:
         assessed = [(rule, *assess(matrix, op, rule, environment, facts, options)) for rule in matrix.rules(op)]
         able = [Candidate(rule, library) for rule, library, obstacles in assessed if not obstacles]
-        chosen: dict[str, None] = {}
-        for route, (route_op, batch) in ROUTES.items():
-            if route_op != op:
-                continue
+        batches = {route: batch for route, (route_op, batch) in ROUTES.items() if route_op == op}
+        for route, batch in batches.items():
             candidates[route] = tuple(c for c in able if not unmet(c.rule.when, {"batch": batch}))
             tuned = options.tuning.get(route, ())
             routes[route] = _bands(candidates[route], {**facts, "batch": batch}, problem.max_tokens, tuned)
-            chosen |= dict.fromkeys(band.rule.id for band in routes[route])
+        calls = [
+            {**facts, "batch": batch, "tokens": n}
+            for batch in batches.values()
+            for n in _band_ends(able, problem.max_tokens, ())
+        ]
+        served = all(routes[route] for route in batches)
+        bands = [band for route in batches for band in routes[route]] if served else []
         for rule, _, obstacles in assessed:
-            if rule.id not in chosen:
-                found = obstacles or [_why_unused(rule, facts, problem.max_tokens, list(chosen))]
+            if all(band.rule is not rule for band in bands):
+                found = obstacles or [_why_unused(rule, calls, bands)]
                 reason = "; ".join(obstacle.reason for obstacle in found)
                 fix = next((obstacle.fix for obstacle in found if obstacle.fix), None)
                 rejected.append(Rejection(op, rule.backend, rule.id, reason, fix))
-    return Decision(environment, problem, routes, candidates, tuple(rejected))
+        if not served and (note := _who_could_serve(op, matrix.rules(op), facts, options.forced.get(op))):
+            notes[op] = note
+    return Decision(environment, problem, routes, candidates, tuple(rejected), notes)
 
 
 def _bands(candidates: Sequence[Candidate], facts: Facts, max_tokens: int, tuned: Tuned) -> tuple[Band, ...]:
@@ -70,9 +79,11 @@ def _choose(candidates: Sequence[Candidate], facts: Facts, tokens: int, tuned: T
         if candidate.rule.id == measured:
             return Band(candidate, tokens, tuned=True)
     for candidate in able:
-        if candidate.rule.backend != LAST_RESORT and _is_fastest(candidate.rule, facts):
+        if candidate.rule.backend == LAST_RESORT:
+            break
+        if _is_fastest(candidate.rule, facts):
             return Band(candidate, tokens)
-    # A kernel outside its best range still beats the last resort, which comes last in the order.
+    # A kernel outside its best range still beats a last resort that is listed after it.
     return Band(able[0], tokens) if able else None
 
 
@@ -80,11 +91,40 @@ def _is_fastest(rule: Rule, facts: Facts) -> bool:
     return not rule.fastest_when or any(not unmet(conditions, facts) for conditions in rule.fastest_when)
 
 
-def _why_unused(rule: Rule, facts: Facts, max_tokens: int, chosen: Sequence[str]) -> Obstacle:
-    if not chosen:
-        demands = unmet(rule.when, {"tokens": max_tokens}) or ["other rules for the remaining calls"]
-        return Obstacle(f"does not cover the whole plan: needs {', '.join(demands)}")
-    if not _is_fastest(rule, facts):
-        demands = min((unmet(conditions, facts) for conditions in rule.fastest_when), key=len)
-        return Obstacle(f"could run, but is the fastest only with {', '.join(demands)}")
-    return Obstacle(f"could run, but ranks below {' and '.join(chosen)} for this plan")
+def _why_unused(rule: Rule, calls: Sequence[Facts], bands: Sequence[Band]) -> Obstacle:
+    """For a rule that nothing stops from running. `calls` has one call of each kind that the plan must serve."""
+    possible = [call for call in calls if not unmet(rule.when, call)]
+    if not possible:
+        return Obstacle(f"needs {_fewest_unmet([rule.when], calls)}")
+    if not bands:
+        others = [call for call in calls if call not in possible]
+        demands = _fewest_unmet([rule.when], others) if others else "other rules for the remaining calls"
+        return Obstacle(f"does not cover the whole plan: needs {demands}")
+    chosen = " and ".join(dict.fromkeys(band.rule.id for band in bands))
+    if all(band.tuned for band in bands):
+        return Obstacle(f"could run, but tuning on this GPU chose {chosen}")
+    if not any(_is_fastest(rule, call) for call in possible):
+        return Obstacle(f"could run, but is the fastest only with {_fewest_unmet(rule.fastest_when, possible)}")
+    return Obstacle(f"could run, but ranks below {chosen} for this plan")
+
+
+def _fewest_unmet(alternatives: Sequence[Conditions], calls: Sequence[Facts]) -> str:
+    return ", ".join(min((unmet(conditions, call) for conditions in alternatives for call in calls), key=len))
+
+
+def _who_could_serve(op: str, rules: Sequence[Rule], facts: Facts, forced: str | None) -> str | None:
+    """The backends to turn to, where the forced one has no rule or even the last resort refuses the problem."""
+    backends = dict.fromkeys(rule.backend for rule in rules)
+    if forced and forced not in backends:
+        return f"{forced} has no kernel for {op}; {' or '.join(backends)} has"
+    suited = dict.fromkeys(rule.backend for rule in rules if not unmet(rule.when, facts))
+    unusual = dict.fromkeys(
+        f"{name} {facts[name]}"
+        for rule in rules
+        if rule.backend == LAST_RESORT
+        for name in rule.when
+        if name in facts and unmet(rule.when, {name: facts[name]})
+    )
+    if not suited or not unusual or LAST_RESORT in suited:
+        return None
+    return f"{', '.join(unusual)} needs {' or '.join(VENDOR_TITLES.get(backend, backend) for backend in suited)}"

@@ -1,7 +1,7 @@
 """What `decide` returns: the kernels chosen, and every reason for passing one over."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mla_dispatch.matrix.names import LAST_RESORT, OPS, ROUTES
@@ -49,6 +49,7 @@ class Decision:
     routes: Mapping[str, tuple[Band, ...]]  # a route that nothing can serve has no bands
     candidates: Mapping[str, tuple[Candidate, ...]]  # per route, every rule that could run, in order
     rejected: tuple[Rejection, ...]
+    notes: Mapping[str, str] = field(default_factory=dict)  # for an op that nothing serves, what it would take
 
     @property
     def sm(self) -> int | None:
@@ -70,11 +71,13 @@ class Decision:
 
     def reasons(self, op: str) -> str:
         """Why each rule of `op` was passed over, a line each."""
-        return "\n".join(
+        lines = [f"  {self.notes[op]}."] if op in self.notes else []
+        lines += [
             f"  {entry.rule}: {entry.reason}" + (f". Fix: {entry.fix}" if entry.fix else "")
             for entry in self.rejected
             if entry.op == op
-        )
+        ]
+        return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         routes = {route: [self._describe(band) for band in bands] for route, bands in self.routes.items()}

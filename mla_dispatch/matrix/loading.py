@@ -1,19 +1,33 @@
-"""Reads and validates a matrix file."""
+"""Reads a matrix file. Every mistake in it is reported at once, with its line and its rule."""
 
 import functools
 import os
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import yaml
 from pydantic import ValidationError
 
 from mla_dispatch.errors import MatrixError
-from mla_dispatch.matrix.names import KERNELS
-from mla_dispatch.matrix.schema import Matrix
+from mla_dispatch.matrix import schema
+from mla_dispatch.matrix.consistency import inconsistencies, unknown
+from mla_dispatch.matrix.document import Document, Mistake, Place
+from mla_dispatch.matrix.names import OPS
+from mla_dispatch.matrix.schema import MATRIX_VERSION, Matrix
 
 FILE_NAME = "capability_matrix.yaml"
+MISTAKES_SHOWN = 10
+
+# By pydantic's type of error. Its own messages speak of tuples and instances.
+EXPECTED = {
+    "tuple_type": "a list, such as [90, 100]",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "string_type": "text, in quotes if it looks like a number",
+    "int_type": "a whole number",
+    "bool_type": "true or false",
+}
 
 
 def default_path() -> Path:
@@ -24,22 +38,92 @@ def default_path() -> Path:
 
 def load_matrix(path: str | os.PathLike[str] | None = None) -> Matrix:
     """The matrix at `path`, else at MLA_DISPATCH_MATRIX, else the one that ships."""
-    file = Path(path or os.environ.get("MLA_DISPATCH_MATRIX") or default_path())
+    if not isinstance(path, str | os.PathLike | None):
+        raise MatrixError(f"matrix must be the path of a YAML file, got {type(path).__name__}")
+    file = Path(os.path.expanduser(path or os.environ.get("MLA_DISPATCH_MATRIX") or default_path()))
     try:
         return parse_matrix(file.read_bytes(), str(file))
     except OSError as error:
-        raise MatrixError(f"cannot read the matrix {file}: {error.strerror}") from error
+        origin = " (from MLA_DISPATCH_MATRIX)" if not path and os.environ.get("MLA_DISPATCH_MATRIX") else ""
+        raise MatrixError(f"cannot read the matrix {file}{origin}: {error.strerror}") from error
 
 
 @functools.lru_cache(maxsize=8)
 def parse_matrix(text: bytes, source: str) -> Matrix:
+    document = Document(text, source)
+    _check_version(document.data, source)
     try:
-        document: Any = yaml.safe_load(text)
-        matrix = Matrix.model_validate(document)
-    except (yaml.YAMLError, ValidationError) as error:
-        raise MatrixError(f"{source}: {error}") from error
-    for op, rules in matrix.ops.items():
-        for rule in rules:
-            if rule.kernel not in KERNELS[op]:
-                raise MatrixError(f"{source}: rule {rule.id}: unknown kernel {rule.kernel}")
+        matrix = Matrix.model_validate(document.data)
+    except ValidationError as error:
+        raise _refusal(document, source, [_translate(entry) for entry in error.errors()]) from None
+    mistakes = list(inconsistencies(matrix))
+    if mistakes or document.mistakes:
+        raise _refusal(document, source, mistakes)
     return matrix
+
+
+def _check_version(data: object, source: str) -> None:
+    """First, because a newer file may differ in any way."""
+    if not isinstance(data, dict):
+        raise MatrixError(f"{source} is not a capability matrix: it must map version, cache_formats and ops")
+    version = data.get("version")
+    if type(version) is int and version > MATRIX_VERSION:
+        raise MatrixError(
+            f"{source} is a version {version} matrix, and this release reads up to version {MATRIX_VERSION}; "
+            "upgrade mla-dispatch"
+        )
+
+
+def _translate(error: Mapping[str, Any]) -> Mistake:
+    place, kind, given = tuple(error["loc"]), error["type"], error["input"]
+    if kind == "missing":
+        return Mistake(place, "is missing")
+    if kind == "extra_forbidden":
+        fields = _node_at(place[:-1]).model_fields
+        return Mistake(place, unknown("key", place[-1], (field.alias or name for name, field in fields.items())))
+    if place[-1] == "[key]":
+        place = place[:-1]
+        if kind == "literal_error":
+            noun, known = ("op", OPS) if place[:-1] == ("ops",) else ("fact", get_args(schema.FactName))
+            return Mistake(place, unknown(noun, given, known))
+    if "in" in place[:-1] and isinstance(place[-1], str):  # one error for each type that a value may have
+        return Mistake(place[:-1], f"must be a whole number, a name, true or false, got {given!r}")
+    if kind == "model_type" and _node_at(place) is schema.Condition:
+        return Mistake(place, f"must be a condition such as {{in: [64]}} or {{min: 1, max: 64}}, got {given!r}")
+    demand = f"must be {EXPECTED[kind]}" if kind in EXPECTED else error["msg"].replace("Input should", "must")
+    return Mistake(place, f"{demand}, got {'nothing' if given is None else repr(given)[:60]}")
+
+
+def _node_at(place: Place) -> type[schema.Node]:
+    """The part of the schema that describes the mapping at `place`."""
+    if not place:
+        return Matrix
+    if place[0] != "ops":
+        return schema.KnownBad if place[0] == "known_bad" else schema.CacheFormats
+    if len(place) <= 3:
+        return schema.Rule
+    return schema.Needs if place[3] == "needs" else schema.Condition
+
+
+def _refusal(document: Document, source: str, mistakes: list[Mistake]) -> MatrixError:
+    located = {
+        (mistake.line or document.line_of(mistake.place), f"{_name(document.data, mistake.place)}: {mistake.text}")
+        for mistake in (*document.mistakes, *mistakes)
+    }
+    lines = [f"{source}:{line}: {text}" for line, text in sorted(located)]
+    if len(lines) > MISTAKES_SHOWN:
+        lines[MISTAKES_SHOWN:] = [f"and {len(lines) - MISTAKES_SHOWN} more"]
+    return MatrixError("\n".join(lines))
+
+
+def _name(data: Any, place: Place) -> str:
+    """`place` for a reader, who knows a rule by its id and a known-bad build by its distribution."""
+    for section, depth, noun, key in (("ops", 3, "rule", "id"), ("known_bad", 2, "known_bad entry", "distribution")):
+        if place[:1] == (section,) and len(place) >= depth and isinstance(position := place[depth - 1], int):
+            try:
+                label = functools.reduce(lambda node, step: node[step], place[:depth], data)[key]
+            except (LookupError, TypeError):
+                label = None
+            label = label or f"number {position + 1} of {place[depth - 2]}"
+            return ": ".join(filter(None, (f"{noun} {label}", ".".join(map(str, place[depth:])))))
+    return ".".join(map(str, place))

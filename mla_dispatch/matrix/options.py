@@ -29,6 +29,8 @@ class Options:
         """Checks the names, and adds those in MLA_DISPATCH_DISABLE."""
         if backends is not None and not isinstance(backends, Mapping):
             raise ConfigError(f"backends must be a dict such as {{'attend': 'triton'}}, got {backends!r}")
+        if not isinstance(disable, Iterable | None):
+            raise ConfigError(f"disable must be a list such as ['flashmla'], got {disable!r}")
         forced = {}
         for op, backend in (backends or {}).items():
             if op not in OPS:

@@ -1,11 +1,13 @@
 """The shape of a capability matrix file."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 MATRIX_VERSION = 1
 
+Positive = Annotated[StrictInt, Field(gt=0)]
+Text = Annotated[StrictStr, Field(min_length=1)]
 Checked = Literal["ran", "compiled", "contract", "unchecked"]
 FactName = Literal[
     "num_heads",
@@ -35,7 +37,7 @@ class Condition(Node):
     one_of: tuple[StrictBool | StrictInt | StrictStr, ...] | None = Field(None, alias="in")
     min: StrictInt | None = None
     max: StrictInt | None = None
-    multiple_of: PositiveInt | None = None
+    multiple_of: Positive | None = None
 
 
 Conditions = dict[FactName, Condition]
@@ -53,22 +55,25 @@ class Needs(Node):
 
 
 class Rule(Node):
-    id: str
+    id: Text
     kernel: str
     sm: tuple[StrictInt, ...]
-    portable: bool = False  # also applies, unchecked, to GPUs that `sm` does not list
+    portable: StrictBool = False  # also applies, unchecked, to GPUs that `sm` does not list
     min_sm: StrictInt = 0  # the oldest GPU that `portable` reaches
     cpu: Literal["never", "interpreter", "always"] = "never"
     needs: Needs = Needs()
     when: Conditions = {}  # what the kernel can do
     fastest_when: tuple[Conditions, ...] = ()  # where it keeps its place in the order: any one of these
-    cudagraph: bool
+    cudagraph: StrictBool
     checked: dict[int, Checked] = {}
-    why: str
+    why: Text
 
     @property
     def backend(self) -> str:
         return self.kernel.partition(".")[0]
+
+    def reaches(self, sm: int) -> bool:
+        return sm in self.sm or (self.portable and sm >= self.min_sm)
 
     def checked_on(self, sm: int | None) -> Checked:
         return "ran" if sm is None else self.checked.get(sm, "unchecked")
@@ -85,16 +90,16 @@ class CacheFormats(Node):
 class KnownBad(Node):
     """A build that imports and then fails. Version fields are PEP 440 specifiers."""
 
-    distribution: str
-    versions: str
+    distribution: Text
+    versions: Text
     torch: str | None = None
     sm: tuple[StrictInt, ...] | None = None
-    reason: str
-    fix: str
+    reason: Text
+    fix: Text
 
 
 class Matrix(Node):
-    version: int
+    version: Positive
     cache_formats: CacheFormats
     known_bad: tuple[KnownBad, ...] = ()
     ops: dict[Literal["write", "scores", "top_k", "attend"], tuple[Rule, ...]]

@@ -1,0 +1,75 @@
+"""A YAML file, read strictly, that remembers the line of each value."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import yaml
+from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from mla_dispatch.errors import MatrixError
+
+Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+Place = tuple[str | int, ...]  # keys and list positions, from the top of the file
+
+INTEGER_TAG = "tag:yaml.org,2002:int"
+DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9_]*)")
+
+
+class Mistake(NamedTuple):
+    place: Place
+    text: str
+    line: int | None = None
+
+
+class Document:
+    """`mistakes` holds what YAML accepts in silence: a repeated key, or a number read in another base."""
+
+    def __init__(self, text: bytes, source: str) -> None:
+        try:
+            self._root: Node | None = yaml.compose(text, Loader)
+            self.data: Any = yaml.load(text, Loader)
+        except yaml.MarkedYAMLError as error:
+            line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            raise MatrixError(f"{source}{line}: not valid YAML: {problem}") from error
+        except yaml.YAMLError as error:
+            raise MatrixError(f"{source}: not UTF-8 text: {' '.join(str(error).split())}") from error
+        except ValueError as error:  # a scalar that looks like a date, and is not one
+            raise MatrixError(f"{source}: not valid YAML: {error}; put that value in quotes") from error
+        self.mistakes = list(_silent_mistakes(self._root, (), set())) if self._root else []
+
+    def line_of(self, place: Sequence[str | int]) -> int:
+        """Of the value at `place`, or of the nearest one above it that the file spells out."""
+        node, line = self._root, 0
+        for step in place:
+            if isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
+                node = node.value[step]
+                line = node.start_mark.line
+            elif isinstance(node, MappingNode) and (pairs := [p for p in node.value if p[0].value == str(step)]):
+                key, node = pairs[-1]
+                line = key.start_mark.line
+            else:
+                break
+        return line + 1
+
+
+def _silent_mistakes(node: Node, place: Place, visited: set[int]) -> Iterator[Mistake]:
+    if id(node) in visited:  # an alias
+        return
+    visited.add(id(node))
+    if isinstance(node, ScalarNode):
+        if node.tag == INTEGER_TAG and not DECIMAL.fullmatch(node.value):
+            yield Mistake(place, f"YAML does not read {node.value} as a decimal number", node.start_mark.line + 1)
+    elif isinstance(node, SequenceNode):
+        for position, child in enumerate(node.value):
+            yield from _silent_mistakes(child, (*place, position), visited)
+    else:
+        first_lines: dict[str, int] = {}
+        for key, child in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in first_lines:
+                yield Mistake((*place, name), f"duplicate key, first given on line {first_lines[name]}", line)
+            first_lines.setdefault(name, line)
+            yield from _silent_mistakes(key, place, visited)
+            yield from _silent_mistakes(child, (*place, name), visited)
