@@ -24,6 +24,13 @@ cache_formats:
   auto: bf16
   auto_by_sm: {120: fp8_ds_mla, 121: fp8_ds_mla}
 
+known_bad:
+  - distribution: sgl-deep-gemm
+    versions: ==0.1.5.post3
+    torch: ==2.11.*
+    reason: it was built for another torch, and its first call fails an assertion about a tensor's dimensions
+    fix: pip install sgl-deep-gemm==0.1.3
+
 ops:
   write:
     - id: triton-write
@@ -49,6 +56,21 @@ ops:
       why: The last resort. Runs anywhere, at any geometry.
 
   scores:
+    - id: deepgemm-sm90
+      kernel: deepgemm.scores
+      sm: [90]
+      needs:
+        features: [sm90_fp8_paged_mqa]
+        nvcc: "12.3"
+        install: pip install sgl-deep-gemm==0.1.3
+      when:
+        index_format: {in: [fp8]}
+        index_dim: {in: [128]}
+        index_heads: {max: 64}
+        page_size: {in: [64]}
+      cudagraph: true
+      why: Near the memory floor once there is work, and the fastest prefill.
+
     - id: triton-scores
       kernel: triton.scores
       sm: [90, 100, 103, 120, 121]
@@ -103,6 +125,42 @@ ops:
       why: The last resort. Runs anywhere.
 
   attend:
+    - id: flashmla-fp8
+      kernel: flashmla.sparse_decode
+      sm: [90, 100, 103]
+      needs:
+        symbols: {flash_mla_with_kvcache: [indices, is_fp8_kvcache]}
+        features: [FlashMLASchedMeta, v3.2_kernels]
+        install: pip install --no-deps sgl-flash-mla==1.0.0
+      when:
+        cache_format: {in: [fp8_ds_mla]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [64]}
+        # SM100 keeps only a scale's exponent. SM90 rounds it to bf16, which costs more than our 5e-3.
+        scales: {in: [pow2]}
+        strided_pages: {in: [false]}
+      fastest_when:
+        - {num_heads: {min: 33}, tokens: {min: 8}}
+      cudagraph: true
+      why: The fastest with many heads. It pads fewer to 64.
+
+    - id: flashmla-bf16
+      kernel: flashmla.sparse_prefill
+      sm: [90, 100, 103]
+      needs:
+        symbols: {flash_mla_sparse_fwd: [indices, sm_scale]}
+        features: [FlashMLASchedMeta, v3.2_kernels]
+        install: pip install --no-deps sgl-flash-mla==1.0.0
+      when:
+        cache_format: {in: [bf16]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+        strided_pages: {in: [false]}
+      fastest_when:
+        - {num_heads: {min: 33}, tokens: {min: 48}}
+      cudagraph: true
+      why: The fastest with many heads and tokens. It never splits a row, so a few tokens leave most SMs idle.
+
     - id: cuda-attend
       kernel: cuda.attend
       sm: [90, 100, 103, 120, 121]

@@ -19,7 +19,14 @@ ROUTES = {
 # Kernel "x.y" is made by the function `y` of the module `mla_dispatch.backends.x_ops`.
 KERNELS = {
     "write": ("triton.write", "torch.write"),
-    "scores": ("triton.scores", "torch.scores"),
+    "scores": ("deepgemm.scores", "triton.scores", "torch.scores"),
     "top_k": ("cuda.top_k", "triton.top_k", "torch.top_k"),
-    "attend": ("cuda.attend", "cuda.attend_wide", "triton.attend", "torch.attend"),
+    "attend": (
+        "flashmla.sparse_decode",
+        "flashmla.sparse_prefill",
+        "cuda.attend",
+        "cuda.attend_wide",
+        "triton.attend",
+        "torch.attend",
+    ),
 }

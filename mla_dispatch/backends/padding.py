@@ -1,0 +1,73 @@
+"""Brings arguments to the few shapes that vendor kernels take, and their results back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mla_dispatch.backends.interface import Attend, Binding
+
+
+def vendor_module(binding: Binding) -> Any:
+    assert binding.library is not None
+    return import_module(binding.library.module)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def pieces(start: int, stop: int, most: int) -> Iterator[slice]:
+    return (slice(first, min(first + most, stop)) for first in range(start, stop, most))
+
+
+def pad_heads(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+    """[T, heads, ...] with zero heads added, up to the least of `sizes` that holds them."""
+    heads = tensor.shape[1]
+    missing = next(size for size in sizes if size >= heads) - heads
+    if not missing:
+        return tensor
+    plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return torch.nn.functional.pad(plain, (0, 0) * (tensor.dim() - 2) + (0, missing)).view(tensor.dtype)
+
+
+def slot_cleaner(binding: Binding, width: int) -> Callable[[Tensor, int], Tensor]:
+    """(slots, slots in the cache) -> rows of `width` in which whatever is not in the cache is -1."""
+    if binding.use_triton:
+        from mla_dispatch.kernels.triton.slots import clean_slots
+
+        return lambda slots, capacity: clean_slots(slots, capacity, width)
+
+    def clean(slots: Tensor, capacity: int) -> Tensor:
+        slots = slots.masked_fill(slots >= capacity, -1).clamp_(min=-1)
+        missing = width - slots.shape[1]
+        return torch.nn.functional.pad(slots, (0, missing), value=-1) if missing else slots
+
+    return clean
+
+
+def in_blocks(kernel: Attend, most_tokens: int, most_heads: int) -> Attend:
+    """Lifts a kernel's limits on tokens and heads. The kernel may return views of its padded results."""
+
+    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+        tokens, heads = q.shape[:2]
+        if tokens <= most_tokens and heads <= most_heads:
+            result, lse = kernel(kv, q, slots, out, want_lse)
+            if out is None:
+                result = result.contiguous()
+            return result, None if lse is None else lse.contiguous()
+        lse = q.new_empty((tokens, heads), dtype=torch.float32) if want_lse else None
+        for rows in pieces(0, tokens, most_tokens):
+            for group in pieces(0, heads, most_heads):
+                part, part_lse = kernel(kv, q[rows, group].contiguous(), slots[rows], None, want_lse)
+                if out is None:
+                    out = part.new_empty((tokens, heads, part.shape[2]))
+                out[rows, group] = part
+                if lse is not None and part_lse is not None:
+                    lse[rows, group] = part_lse
+        assert out is not None
+        return out, lse
+
+    return run
