@@ -29,7 +29,7 @@ GRIDS: dict[str, list[Grid]] = {
         {"op": ("top_k",), **PREFILL},
     ],
     "dispatch": [{"op": ("write", "scores", "top_k", "attend"), "requests": (1,), "context": (8 * K,)}],
-    "host": [{"op": ("store", "load"), "layers": (61,), "context": (K, 8 * K)}],
+    "host": [{"op": ("store", "load"), "layers": (61,), "context": (8 * K, 32 * K)}],
 }
 SUITES = tuple(GRIDS)
 

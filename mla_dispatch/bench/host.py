@@ -1,16 +1,15 @@
 """The host tier's workload: one request's pages of every layer, to or from pinned memory."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-import mla_dispatch
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
 from mla_dispatch.bench.timing import Call, Outputs
 from mla_dispatch.bench.workloads import Workload
+from mla_dispatch.offload.host_cache import HostCache
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.plan import Plan
 
@@ -37,11 +36,11 @@ class HostTransfer(Workload):
 
     def through_plan(self, plan: Plan) -> Call:
         caches = [plan.wrap_cache(kv, index, scales="pow2") for kv, index in self.layers]
-        host = mla_dispatch.HostCache(plan, len(caches), capacity_bytes=2 * self.bytes, chunk_tokens=CHUNK_TOKENS)
-        prompt, prompts = list(range(self.context)), itertools.count()
+        host = HostCache(plan, len(caches), capacity_bytes=self.bytes, chunk_tokens=CHUNK_TOKENS)
+        prompt = list(range(self.context))
 
         def store() -> None:
-            prompt[0] = next(prompts)  # a prompt that is already held would cost nothing
+            host.clear()  # a prompt that is already held would cost nothing
             host.store(prompt, caches, self.page_numbers)
 
         def load() -> None:

@@ -93,9 +93,8 @@ class Peers:
 
         def attend(number: int, slots: Tensor) -> Tensor:
             arguments = (queries[number][:, None], kv, None, None, spec.kv_lora_rank, schedule)
-            return decode(*arguments, softmax_scale=spec.softmax_scale, is_fp8_kvcache=True, indices=slots[:, None])[0][
-                :, 0
-            ]
+            out, _ = decode(*arguments, softmax_scale=spec.softmax_scale, is_fp8_kvcache=True, indices=slots[:, None])
+            return out[:, 0]
 
         return attend
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, ValidationError
+from pydantic import PositiveFloat, ValidationError, model_validator
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.probing.environment import Environment, Record
@@ -18,10 +18,29 @@ REPORT_VERSION = 1
 Kind = Literal["own", "adapter", "peer", "torch", "plan", "baseline"]
 Status = Literal["ok", "wrong", "failed"]
 
+BATCH_AXES = ("requests", "context")
+# Each suite, and the axes that every one of its cells has. They run across its table.
+COLUMN_AXES = {
+    "attend": ("tokens",),
+    "scores": BATCH_AXES,
+    "top_k": BATCH_AXES,
+    "write": ("tokens",),
+    "step": BATCH_AXES,
+    "prefill": ("tokens", "context"),
+    "dispatch": ("op",),
+    "host": ("op", "context"),
+}
+
 
 class Cell(Record):
     suite: str
     shape: dict[str, int | str]
+
+    @model_validator(mode="after")
+    def _has_its_axes(self) -> Self:
+        if self.suite not in COLUMN_AXES or not self.shape.keys() >= set(COLUMN_AXES[self.suite]):
+            raise ValueError(f"`{self}` is no cell of any suite")
+        return self
 
     @property
     def op(self) -> str:

@@ -11,20 +11,9 @@ from rich.text import Text
 
 from mla_dispatch.bench import targets
 from mla_dispatch.bench.grids import SUITES, K
-from mla_dispatch.bench.results import Cell, Report, Result
+from mla_dispatch.bench.results import COLUMN_AXES, Cell, Report, Result
 
 STRONG = "**"
-BATCH_AXES = ("requests", "context")
-COLUMN_AXES = {
-    "attend": ("tokens",),
-    "scores": BATCH_AXES,
-    "top_k": BATCH_AXES,
-    "write": ("tokens",),
-    "step": BATCH_AXES,
-    "prefill": ("tokens", "context"),
-    "dispatch": ("op",),
-    "host": ("op", "context"),
-}
 PHRASES = {
     "cache": "{} cache",
     "query": "{} query",

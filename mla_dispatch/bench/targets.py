@@ -78,7 +78,7 @@ TARGETS = (
     Target("prefill attend alone, 16 heads", "FlashMLA", PREFILL, alone_and_peer, PROMPT, each=1),
     Target("prefill scores alone", "DeepGEMM", PREFILL, alone_and_peer, {"op": ["scores"]}, each=0.6),
     Target("the plan's choice", "the fastest rule", OP_SUITES, _plan_and_fastest_rule, each=1 / 1.05),
-    Target("host store and load", "a pinned copy", ("host",), plan_and_baseline),
+    Target("host store and load", "a pinned copy", ("host",), plan_and_baseline, each=0.8),
 )
 
 

@@ -1,6 +1,8 @@
 """Time each op and the whole step, beside the installed vendor kernels and the hardware's floor."""
 
 import argparse
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -10,7 +12,8 @@ from mla_dispatch.bench import grids, tables
 from mla_dispatch.bench.progress import measure_with_progress
 from mla_dispatch.bench.results import Report, merge
 from mla_dispatch.bench.runner import Runner, Settings
-from mla_dispatch.errors import ConfigError, require_positive_int
+from mla_dispatch.cli.arguments import positive_int
+from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe
@@ -33,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--skip", nargs="+", default=[], metavar="NAME", help="contenders to leave out, as in 'bare-flashinfer*'")
     add("--torch", action="store_true", help="time the torch fallback in every cell")
-    add("--repeats", type=int, default=Settings.repeats, help="replays of each graph (default: %(default)s)")
+    add("--repeats", type=positive_int, default=Settings.repeats, help="replays of each graph (default: %(default)s)")
     add("--compile-only", action="store_true", help="fill the kernel caches: run and check each contender, untimed")
     add("--device", help="cpu, cuda or cuda:N (default: the current GPU, if any)")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the results (default: %(default)s)")
@@ -54,7 +57,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, console: Console) -> Report:
-    require_positive_int("--repeats", args.repeats)
     device = resolve_device(args.device)
     tiny = device.type == "cpu"
     cells = grids.cells_of(args.suites, grids.parse_axes(args.cells), tiny)
@@ -86,3 +88,11 @@ def _render(report: Report, folder: Path, console: Console) -> None:
     report.save(folder / "results.json")
     (folder / "results.md").write_text(tables.to_markdown(report), encoding="utf-8")
     tables.show(report, console)
+    written = ["results.json", "results.md"]
+    picture = folder / "results.png"
+    picture.unlink(missing_ok=True)  # an earlier run's would pass for this one's
+    if find_spec("matplotlib") is None:
+        console.print("For the plot, install 'mla-dispatch[bench]' and run again with --from.", markup=False)
+    elif import_module("mla_dispatch.bench.plot").draw(report, picture):
+        written.append(picture.name)
+    console.print(f"Wrote {', '.join(written)} in {folder}", markup=False, soft_wrap=True)

@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+import mla_dispatch as md
+from mla_dispatch.backends import torch_ops
+from mla_dispatch.bench import grids
+from mla_dispatch.bench.results import Cell
+from mla_dispatch.bench.runner import Runner, Settings
+from mla_dispatch.bench.timing import Timer
+from mla_dispatch.errors import ConfigError
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.runtime.deciding import Request
+
+SHAPE = {"requests": 2, "context": 300}
+
+
+def measure(device, suite, shape=SHAPE):
+    """On the torch backend, which is the one that these tests sabotage."""
+    options = Options.from_arguments(disable="flashmla,flashinfer,deepgemm,cuda,triton")
+    request = Request(md.ModelSpec(4, 4, 64, 0.1), options, "fp8", max_context=512)
+    runner = Runner(request, device, md.probe(device), Settings(repeats=1))
+    return runner.measure(Cell(suite=suite, shape=shape))
+
+
+def sabotage(monkeypatch, op, damage):
+    make = getattr(torch_ops, op)
+
+    def damaged(binding):
+        kernel = make(binding)
+        return lambda *arguments: damage(kernel, arguments)
+
+    monkeypatch.setattr(torch_ops, op, damaged)
+
+
+def skip_the_work(kernel, arguments):
+    return None
+
+
+def shift_the_scores(kernel, arguments):
+    return kernel(*arguments).roll(1, 1)
+
+
+def repeat_a_slot(kernel, arguments):
+    kernel(*arguments)
+    arguments[2][:, 0] = arguments[2][:, 1]
+
+
+def lose_some_keys(kernel, arguments):
+    kv, q, slots, *rest = arguments
+    return kernel(kv, q, slots.index_fill(1, torch.arange(4, device=slots.device), -1), *rest)
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize(
+    ("op", "damage"),
+    [("write", skip_the_work), ("scores", shift_the_scores), ("top_k", repeat_a_slot), ("attend", lose_some_keys)],
+)
+def test_a_wrong_kernel_gets_no_time(monkeypatch, device, op, damage, whole_step):
+    suite, shape = "step" if whole_step else op, {**SHAPE, "tokens": 1}
+    assert {entry.status for entry in measure(device, suite, shape).measurements} == {"ok"}
+    sabotage(monkeypatch, op, damage)
+    result = measure(device, suite, shape)
+    assert {(entry.status, entry.microseconds) for entry in result.measurements} == {("wrong", None)}
+    assert result.faults
+
+
+def test_a_kernel_that_raises_is_recorded(monkeypatch, device):
+    sabotage(monkeypatch, "top_k", lambda kernel, arguments: 1 // 0)
+    (entry,) = measure(device, "top_k").measurements
+    assert entry.status == "failed"
+    assert entry.detail.startswith("ZeroDivisionError")
+
+
+def test_attend_counts_each_byte_and_operation_once(device):
+    result = measure(device, "attend", {"tokens": 2})
+    assert result.bytes == 2 * (64 * (656 + 4) + 4 * 2 * (576 + 512))
+    assert result.flops == 2 * 2 * 4 * 64 * (576 + 512)
+
+
+def test_the_gpu_grid_has_the_serving_shapes():
+    names = {str(cell) for cell in grids.cells_of(grids.SUITES, {}, tiny=False)}
+    assert "attend cache=fp8 heads=8 tokens=256" in names
+    assert "scores query=e4m3 index_heads=64 next_n=4 requests=64 context=131072" in names
+
+
+def test_axes_replace_the_values_of_grids_that_have_them():
+    cells = grids.cells_of(["top_k", "write"], grids.parse_axes(["requests=3", "context=2K", "tokens=5,5"]), False)
+    assert list(map(str, cells)) == ["top_k requests=3 context=2048", "write cache=fp8 tokens=5"]
+
+
+@pytest.mark.parametrize("setting", ["head=8", "heads", "heads=0", "heads=-1", "cache=fp4", "op=load", "context=8"])
+def test_bad_axes_are_refused(setting):
+    with pytest.raises(ConfigError):
+        grids.cells_of(["prefill"], grids.parse_axes([setting]), False)
+
+
+@pytest.mark.gpu
+def test_a_graph_cycles_every_set_and_its_outputs_come_from_the_replay(device):
+    inputs, counts = torch.randn(3, 8, device=device), torch.zeros(3, device=device)
+
+    def call(number):
+        counts[number].add_(1)
+        return (inputs[number] * 2,)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        timing = Timer(device, repeats=4).on_device(call, 3, warm=False, capturable=True)
+    assert (timing.method, len(timing.samples)) == ("graph", 4)
+    assert torch.equal(timing.outputs[0], inputs[timing.last_set] * 2)
+    assert counts.min() >= 4
