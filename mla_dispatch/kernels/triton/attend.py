@@ -1,0 +1,161 @@
+"""Attention over selected rows, read in place from an fp8_ds_mla or bf16 cache.
+
+A block takes one token, BLOCK_HEADS heads and one split of the token's slots; `merge` joins the splits. The latent
+is four tiles. Their e4m3 values are exact in bf16, and their scales apply in fp32 outside the products, so neither
+an arbitrary scale nor a large query loses anything.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from mla_dispatch import formats
+from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range
+from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, to_bf16
+
+TILE = tl.constexpr(formats.LATENT_TILE)
+LATENT = tl.constexpr(4 * formats.LATENT_TILE)
+LN_2 = tl.constexpr(math.log(2))
+
+# With one split the results go to `out` and `lse`. With more they go to `parts`, fp32 [tokens x heads x splits, LATENT]
+# followed by as many base-2 LSEs.
+SIGNATURE = """
+    kv:*u8/16 kv_stride:i64/16 kv_slots:i32 q:*bf16/16 slots:*i32 out:*bf16/16 lse:*fp32 want_lse:i32
+    parts:*fp32/16 heads:i32 topk:i32 scale_log2:fp32
+"""
+MERGE_SIGNATURE = "parts:*fp32/16 out:*bf16/16 lse:*fp32 want_lse:i32 splits:i32"
+
+
+@triton.jit
+def _load_bf16(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    pointers = rows.to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, WIDTH)[None, :]
+    return bf16_operand(tl.load(pointers, valid[:, None], 0.0), SM)
+
+
+@triton.jit
+def _load_tile(
+    rows: tl.tensor, valid: tl.tensor, NUMBER: tl.constexpr, QUANTIZED: tl.constexpr, SM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if QUANTIZED:
+        codes = tl.load(rows[:, None] + NUMBER * TILE + tl.arange(0, TILE)[None, :], valid[:, None], 0)
+        values = bf16_operand(from_e4m3(codes, SM), SM)
+        scales = tl.load((rows + LATENT + 4 * NUMBER).to(tl.pointer_type(tl.float32)), valid, 0.0)[None, :]
+    else:
+        values = _load_bf16(rows + 2 * NUMBER * TILE, valid, TILE, SM)
+        scales = 1.0
+    return values, scales
+
+
+@triton.jit
+def attend(
+    kv: tl.tensor,
+    kv_stride: tl.tensor,
+    kv_slots: tl.tensor,
+    q: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    want_lse: tl.tensor,
+    parts: tl.tensor,
+    heads: tl.tensor,
+    topk: tl.tensor,
+    scale_log2: tl.tensor,
+    ROPE: tl.constexpr,
+    ROPE_OFFSET: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    QUANTIZED: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    await_inputs(SM)
+    groups = tl.cdiv(heads, BLOCK_HEADS)
+    token = (tl.program_id(0) // groups).to(tl.int64)
+    head = tl.program_id(0) % groups * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    used, place = head < heads, token * heads + head
+
+    query = q + place * (LATENT + ROPE)
+    q0 = _load_bf16(query, used, TILE, SM)
+    q1 = _load_bf16(query + TILE, used, TILE, SM)
+    q2 = _load_bf16(query + 2 * TILE, used, TILE, SM)
+    q3 = _load_bf16(query + 3 * TILE, used, TILE, SM)
+    if ROPE:
+        q_rope = _load_bf16(query + LATENT, used, ROPE, SM)
+
+    peak = tl.full([BLOCK_HEADS], -INFINITY, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    zeros = tl.zeros([BLOCK_HEADS, TILE], tl.float32)
+    sum0, sum1, sum2, sum3 = zeros, zeros, zeros, zeros
+    for first in dynamic_range(split * KEYS, topk, splits * KEYS, num_stages=STAGES):
+        columns = first + tl.arange(0, KEYS)
+        slot = tl.load(slots + token * topk + columns, columns < topk, -1)
+        valid = (slot >= 0) & (slot < kv_slots)
+        slot = slot.to(tl.uint32, bitcast=True)
+        rows = kv.to(tl.pointer_type(tl.uint8)) + (slot // PAGE_SIZE).to(tl.int64) * kv_stride
+        rows = rows + (slot % PAGE_SIZE).to(tl.int32) * ROW_BYTES
+        k0, s0 = _load_tile(rows, valid, 0, QUANTIZED, SM)
+        k1, s1 = _load_tile(rows, valid, 1, QUANTIZED, SM)
+        k2, s2 = _load_tile(rows, valid, 2, QUANTIZED, SM)
+        k3, s3 = _load_tile(rows, valid, 3, QUANTIZED, SM)
+        logits = tl.dot(q0, k0.T) * s0 + tl.dot(q1, k1.T) * s1 + tl.dot(q2, k2.T) * s2 + tl.dot(q3, k3.T) * s3
+        if ROPE:
+            logits += tl.dot(q_rope, _load_bf16(rows + ROPE_OFFSET, valid, ROPE, SM).T)
+        logits = tl.where(valid[None, :], logits * scale_log2, -INFINITY)
+
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        base = tl.where(new_peak == -INFINITY, 0.0, new_peak)
+        odds, decay = tl.exp2(logits - base[:, None]), tl.exp2(peak - base)
+        peak, total = new_peak, total * decay + tl.sum(odds, 1)
+        sum0 = tl.dot(bf16_operand(odds * s0, SM), k0, sum0 * decay[:, None])
+        sum1 = tl.dot(bf16_operand(odds * s1, SM), k1, sum1 * decay[:, None])
+        sum2 = tl.dot(bf16_operand(odds * s2, SM), k2, sum2 * decay[:, None])
+        sum3 = tl.dot(bf16_operand(odds * s3, SM), k3, sum3 * decay[:, None])
+
+    sums = (sum0, sum1, sum2, sum3)
+    inverse = tl.where(total == 0, 0.0, 1 / total)[:, None]
+    lse2 = peak + tl.log2(total)
+    dims = tl.arange(0, TILE)[None, :]
+    if splits == 1:
+        for number in tl.static_range(4):
+            result = to_bf16(sums[number] * inverse, SM)
+            tl.store(out + place[:, None] * LATENT + number * TILE + dims, result, used[:, None])
+        if want_lse:
+            tl.store(lse + place, lse2 * LN_2, used)
+    else:
+        part = place * splits + split
+        for number in tl.static_range(4):
+            tl.store(parts + part[:, None] * LATENT + number * TILE + dims, sums[number] * inverse, used[:, None])
+        count = (tl.num_programs(0) // groups).to(tl.int64) * heads * splits
+        tl.store(parts + count * LATENT + part, lse2, used)
+
+
+@triton.jit
+def merge(
+    parts: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    want_lse: tl.tensor,
+    splits: tl.tensor,
+    MAX_SPLITS: tl.constexpr,
+    DIMS: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """One block for each token and head along x, and each DIMS values along y."""
+    await_inputs(SM)
+    place = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    used = tl.arange(0, MAX_SPLITS) < splits
+    part = place * splits + tl.arange(0, MAX_SPLITS)
+    lse2 = tl.load(parts + tl.num_programs(0).to(tl.int64) * splits * LATENT + part, used, -INFINITY)
+    values = tl.load(parts + part[:, None] * LATENT + dims[None, :], used[:, None], 0.0)
+    peak = tl.max(lse2)
+    shares = tl.exp2(lse2 - tl.where(peak == -INFINITY, 0.0, peak))
+    total = tl.sum(shares)
+    result = tl.sum(values * shares[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
+    tl.store(out + place * LATENT + dims, to_bf16(result, SM))
+    if (want_lse != 0) & (tl.program_id(1) == 0):
+        tl.store(lse + place, (peak + tl.log2(total)) * LN_2)

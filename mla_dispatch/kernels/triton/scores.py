@@ -1,0 +1,155 @@
+"""The lightning indexer over a paged FP8 cache.
+
+Up to GROUP consecutive tokens of one request share each tile of keys. The blocks along x share the tiles of SPAN
+tokens evenly, by their real lengths; y counts the spans.
+"""
+
+import triton
+import triton.language as tl
+
+from mla_dispatch.kernels.triton.common import BATCH, await_inputs, dynamic_range, locate, visible_length
+from mla_dispatch.kernels.triton.numerics import INFINITY, from_e4m3, quantize_index
+
+SPAN = tl.constexpr(256)
+
+SIGNATURE = (
+    "index:*u8/{alignment} index_stride:i64/{alignment} num_pages:i32 q:*{query}/16 weights:*fp32/16 "
+    "out:*fp32 out_stride:i64 tokens:i32" + BATCH
+)
+QUANTIZE_SIGNATURE = "q:*bf16/16 weights:*fp32/16 q_out:*u8/16 weights_out:*fp32/16 count:i64"
+
+
+@triton.jit
+def quantize_query(
+    q: tl.tensor,
+    weights: tl.tensor,
+    q_out: tl.tensor,
+    weights_out: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """For kernels that take only e4m3 queries. The scales go into the weights."""
+    await_inputs(SM)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    inside = rows < count
+    cells = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    gains = tl.load(weights + rows, inside)
+    codes, scales = quantize_index(tl.load(q + cells, inside[:, None]), SM)
+    tl.store(q_out.to(tl.pointer_type(tl.uint8)) + cells, codes, inside[:, None])
+    tl.store(weights_out + rows, gains * scales, inside)
+
+
+@triton.jit
+def find_groups(
+    token: tl.tensor,
+    tokens: tl.tensor,
+    token_map: tl.tensor,
+    map_stride: tl.tensor,
+    next_n: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request, the size (0 if none) and the last token's `later` of the group that starts at each token.
+
+    Groups are counted from a request's end, which `later` gives, so only its first may be short.
+    """
+    inside = tl.minimum(token, tokens - 1)
+    request, later = locate(inside, token_map, map_stride, next_n)
+    leads = token < tokens
+    if GROUP > 1:
+        before, _ = locate(tl.maximum(inside - 1, 0), token_map, map_stride, next_n)
+        leads &= (token == 0) | (before != request) | (later % GROUP == GROUP - 1)
+    size = tl.minimum(later % GROUP + 1, tokens - inside)
+    return request, tl.where(leads, size, 0), later - size + 1
+
+
+@triton.jit
+def scores(
+    index: tl.tensor,
+    index_stride: tl.tensor,
+    num_pages: tl.tensor,
+    q: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    tokens: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    page_step: tl.tensor,
+    seq_lens: tl.tensor,
+    length_step: tl.tensor,
+    token_map: tl.tensor,
+    map_stride: tl.tensor,
+    next_n: tl.tensor,
+    width: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    await_inputs(SM)
+    span = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    requests, sizes, laters = find_groups(span, tokens, token_map, map_stride, next_n, GROUP)
+    lengths = tl.where(sizes > 0, visible_length(seq_lens, length_step, requests, laters, width), 0)
+    ends = tl.cumsum(tl.cdiv(lengths, KEYS), 0)
+    total = tl.max(ends)
+    share = tl.cdiv(total, tl.num_programs(0))
+    tile = tl.program_id(0) * share
+    stop = tl.minimum(tile + share, total)
+
+    dims = tl.arange(0, DIM)
+    members = tl.arange(0, GROUP)
+    columns = tl.arange(0, GROUP * BLOCK_HEADS)
+    while tile < stop:
+        token = tl.program_id(1) * SPAN + tl.sum((ends <= tile).to(tl.int32))
+        end = tl.min(tl.where(ends > tile, ends, total))
+        request, size, later = find_groups(token, tokens, token_map, map_stride, next_n, GROUP)
+        length = visible_length(seq_lens, length_step, request, later, width)
+        origin = end - tl.cdiv(length, KEYS)
+        pages = table + request.to(tl.int64) * table_stride
+        rows_out = out + (token + members).to(tl.int64) * out_stride
+
+        for first_head in range(0, HEADS, BLOCK_HEADS):
+            member, head = columns // BLOCK_HEADS, first_head + columns % BLOCK_HEADS
+            used = (member < size) & (head < HEADS)
+            rows = (token + member).to(tl.int64) * HEADS + head
+            gains = tl.load(weights + rows, used, 0.0)
+            cells = rows[:, None] * DIM + dims[None, :]
+            if QUANTIZE:
+                codes, query_scales = quantize_index(tl.load(q + cells, used[:, None], 0.0), SM)
+                gains *= query_scales
+            else:
+                codes = tl.load(q.to(tl.pointer_type(tl.uint8)) + cells, used[:, None], 0)
+            queries = tl.trans(from_e4m3(codes, SM))
+
+            for step in dynamic_range(tile - origin, tl.minimum(end, stop) - origin, num_stages=STAGES):
+                positions = step * KEYS + tl.arange(0, KEYS)
+                seen = positions < length
+                if PAGE_SIZE % KEYS == 0:
+                    page = tl.load(pages + (step // (PAGE_SIZE // KEYS)).to(tl.int64) * page_step)
+                    offsets = step % (PAGE_SIZE // KEYS) * KEYS + tl.arange(0, KEYS)
+                else:
+                    page = tl.load(pages + (positions // PAGE_SIZE).to(tl.int64) * page_step, seen, -1)
+                    offsets = positions % PAGE_SIZE
+                cached = tl.broadcast_to((page >= 0) & (page < num_pages), [KEYS])
+                start = index + page.to(tl.int64) * index_stride
+                keys = tl.load((start + offsets * DIM)[:, None] + dims[None, :], cached[:, None], 0)
+                key_scales = tl.load((start + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32)) + offsets, cached, 0.0)
+
+                products = tl.maximum(tl.dot(from_e4m3(keys, SM), queries), 0.0) * gains[None, :]
+                sums = tl.sum(tl.reshape(products, [KEYS, GROUP, BLOCK_HEADS]), 2)
+                result = tl.where(cached[:, None], sums * key_scales[:, None], -INFINITY)
+                targets = rows_out[None, :] + positions[:, None]
+                wanted = seen[:, None] & (members < size)[None, :]
+                if HEADS > BLOCK_HEADS:
+                    result += tl.load(targets, wanted & (first_head > 0), 0.0)
+                tl.store(targets, result, wanted)
+            if HEADS > BLOCK_HEADS:
+                tl.debug_barrier()
+        tile = end

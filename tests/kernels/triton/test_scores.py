@@ -1,0 +1,107 @@
+import pytest
+import torch
+
+from mla_dispatch import reference
+from mla_dispatch.backends import torch_ops, triton_ops
+from mla_dispatch.inputs import codec
+from mla_dispatch.inputs.batch import Batch
+
+UNTOUCHED = 12345.0
+
+
+def paged_keys(problem, lengths, device):
+    """A strided cache with NaN wherever no request has a key, and a strided table with garbage past each length."""
+    layout, page_size = problem.index_layout, problem.page_size
+    used = [-(-max(length, 0) // page_size) for length in lengths]
+    index = torch.full((2 * sum(used) + 2, page_size, layout.row_bytes), 0xFF, dtype=torch.uint8, device=device)[1::2]
+    table = torch.full((max(used) + 2, len(lengths)), 2**30, dtype=torch.int32, device=device).T
+    owned = torch.randperm(len(index), device=device)[: sum(used)].split(used)
+    for row, pages, length in zip(table, owned, lengths, strict=True):
+        row[: len(pages)] = pages
+        if length > 0:
+            positions = torch.arange(length, device=device)
+            keys = torch.randn(length, 128, device=device) * torch.rand(length, 1, device=device) * 9
+            for region, rows in zip(
+                codec.split_index_pages(layout, index), codec.encode_index(layout, keys), strict=True
+            ):
+                region[pages[positions // page_size], positions % page_size] = rows
+    return index, table
+
+
+def check(binding, lengths, new_tokens, e4m3=False, chunk=None):
+    problem, device = binding.problem, binding.device
+    index, table = paged_keys(problem, lengths, device)
+    seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
+    if isinstance(new_tokens, int):
+        batch, new_tokens = Batch.decode(table, seq_lens, new_tokens), [new_tokens] * len(lengths)
+    else:
+        batch = Batch.ragged(table, seq_lens, new_tokens)
+    shape = batch.num_tokens, problem.spec.index_heads
+    q = (torch.randn(*shape, 128, device=device) * 10 ** torch.randn(*shape, 1, device=device).clamp(-1, 1)).bfloat16()
+    weights = torch.randn(shape, device=device)
+    if e4m3:
+        q, weights = torch_ops.quantize_query(q, weights)
+    width = table.shape[1] * problem.page_size
+    frame = torch.full((batch.num_tokens + 4, -(-width // 4) * 4 + 4), UNTOUCHED, device=device)
+    out, run = frame[: batch.num_tokens, :width], triton_ops.scores(binding)
+    for tokens, piece in batch.chunks(chunk or batch.num_tokens):
+        run(index, q[tokens].clone(), weights[tokens].clone(), piece, out[tokens])
+    for token, (request, visible) in enumerate(reference.visible_lengths(lengths, new_tokens)):
+        if visible:
+            expected = reference.score_row(index, table[request], visible, q[token], weights[token])
+            bound = reference.score_row(index, table[request], visible, q[token], weights[token].abs())
+            assert (out[token, :visible] - expected).abs().max() <= 1e-3 * bound.max(), token
+    out.fill_(UNTOUCHED)
+    assert (frame == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("index_heads", [64, 32])
+@pytest.mark.parametrize("next_n", [1, 2, 3, 4])
+def test_decode(bind, index_heads, next_n):
+    binding = bind(index_heads=index_heads)
+    check(binding, [700, 0, 1, -(2**31), 257], next_n)
+    check(binding, [40], next_n)  # every loop runs once
+    if binding.device.type == "cuda":
+        check(binding, [131072, 100, 70001, 0, 64] + [900] * 300, next_n)
+
+
+@pytest.mark.parametrize(
+    ("index_heads", "page_size", "next_n", "e4m3"),
+    [
+        (64, 64, 1, True),
+        (64, 256, 6, True),
+        (5, 1, 1, False),
+        (24, 6, 3, False),
+        (64, 16, 1, False),
+        (300, 48, 2, False),
+    ],
+)
+def test_other_shapes(bind, index_heads, page_size, next_n, e4m3):
+    binding = bind(index_heads=index_heads, page_size=page_size)
+    check(binding, [530, 3, 0], next_n, e4m3)
+    if binding.device.type == "cuda":
+        check(binding, [90001, 17, 30000], next_n, e4m3)
+
+
+@pytest.mark.parametrize("chunk", [None, 5])
+def test_ragged(bind, chunk):
+    binding = bind()
+    check(binding, [300, 9, 50, 7, 0, 260], [1, 9, 0, 2, 1, 6], chunk=chunk)
+    if binding.device.type == "cuda":
+        check(binding, [5000, 301, 20000], [333, 301, 1], chunk=chunk and 270)
+
+
+def test_a_group_that_crosses_two_spans(bind):
+    check(bind(), [0, 300], [254, 7])
+
+
+@pytest.mark.parametrize("page_size", [16, 64, 256])
+def test_pages_outside_the_cache_score_minus_infinity(bind, device, page_size):
+    binding = bind(page_size=page_size)
+    index, table = paged_keys(binding.problem, [5 * page_size], device)
+    table[0, 1], table[0, 2], table[0, 4] = -1, len(index), -(2**31)
+    batch = Batch.decode(table, torch.tensor([2**31 - 1], dtype=torch.int32, device=device))
+    q, weights = torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device)
+    pages = triton_ops.scores(binding)(index, q, weights, batch, None).view(-1, page_size)
+    assert pages[[0, 3]].isfinite().all()
+    assert (pages[[1, 2, 4, 5, 6]] == -torch.inf).all()
