@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from mla_dispatch import errors
-from mla_dispatch.errors import ConfigError, MLADispatchError
-from mla_dispatch.formats import FP8_DS_MLA
+from mla_dispatch.errors import ConfigError, MLADispatchError, NoKernelError
+from mla_dispatch.formats import BF16, FP8_DS_MLA
 from mla_dispatch.runtime.deciding import Request
 from mla_dispatch.runtime.plan import Plan
 
@@ -38,22 +38,21 @@ class _Failed:
 
 def plan_together(group: Any, request: Request, plan_here: Callable[[Request], Plan]) -> Plan:
     """This rank's plan, with the cache format and the answer on CUDA graphs that all ranks can keep."""
-    with failing_together(group):
-        plan = plan_here(request)
-    reports = _exchange(group, _report(request, plan))
+    plan, reports = _plan_with(group, request, plan_here, request.kv_cache_dtype)
     _require_equal("index_cache_dtype", {rank: report.index_format for rank, report in reports.items()})
     _require_equal("page_size", {rank: report.page_size for rank, report in reports.items()})
 
     if len({report.cache_format for report in reports.values()}) > 1:
         asked = {rank: report.cache_format for rank, report in reports.items() if not report.auto}
         _require_equal("kv_cache_dtype", asked)
-        # Where 'auto' differs, some GPU's fast kernels read only fp8_ds_mla, which the others read too.
-        shared_format = next(iter(asked.values()), FP8_DS_MLA)
-        if plan.cache_format != shared_format:
-            del plan  # its workspace makes room for the next one
-            with failing_together(group):
-                plan = plan_here(replace(request, kv_cache_dtype=shared_format))
-        reports = _exchange(group, _report(request, plan))
+        del plan  # its workspace makes room for the next one
+        if asked:
+            plan, reports = _plan_with(group, request, plan_here, next(iter(asked.values())))
+        else:
+            try:  # 'auto' differs because some GPU's fast kernels read only fp8_ds_mla
+                plan, reports = _plan_with(group, request, plan_here, FP8_DS_MLA)
+            except (NoKernelError, ConfigError):
+                plan, reports = _plan_with(group, request, plan_here, BF16)
 
     eager = [rank for rank, report in reports.items() if not report.cudagraph]
     if eager and plan.cudagraph:
@@ -85,9 +84,13 @@ def _require_member(group: Any) -> None:
         )
 
 
-def _report(request: Request, plan: Plan) -> _Planned:
-    auto = str(request.kv_cache_dtype).strip().lower() == "auto"
-    return _Planned(auto, plan.cache_format, plan.index_format, plan.page_size, plan.cudagraph)
+def _plan_with(
+    group: Any, request: Request, plan_here: Callable[[Request], Plan], kv_cache_dtype: object
+) -> tuple[Plan, dict[int, _Planned]]:
+    with failing_together(group):
+        plan = plan_here(replace(request, kv_cache_dtype=kv_cache_dtype))
+    auto = str(kv_cache_dtype).strip().lower() == "auto"
+    return plan, _exchange(group, _Planned(auto, plan.cache_format, plan.index_format, plan.page_size, plan.cudagraph))
 
 
 def _exchange(group: Any, mine: _Planned | _Failed, cause: Exception | None = None) -> dict[int, _Planned]:
