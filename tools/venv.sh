@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. `use_venv EXTRAS` makes .venv in the checkout, installs the package there with
-# those extras, and puts it on PATH. PYTHON names the interpreter to build it from.
+# those extras, and puts it on PATH. PYTHON names the interpreter to build it from, and CPU_TORCH_INDEX an index
+# to take torch from when there is no GPU.
 
 CPU_TORCH=2.13.0
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -28,8 +29,16 @@ venv_is_usable() {
     [[ $(cat "$VENV/.place" 2>/dev/null) == "$VENV" ]] && "$VENV/bin/python" -m pip --version >/dev/null 2>&1
 }
 
+requirements() {
+    cat "$ROOT/pyproject.toml" "$ROOT/tools/compilers.txt"
+}
+
+pip_install() {
+    python -m pip install -qq --no-compile "$@"
+}
+
 use_venv() {
-    local extras=$1 python stamp
+    local extras=$1 python stamp pins=()
     if ! venv_is_usable; then
         python=$(find_python)
         rm -f "$VENV"/.installed-*
@@ -38,14 +47,17 @@ use_venv() {
     fi
     export PATH=$VENV/bin:$PATH
     stamp=$VENV/.installed-$extras
-    if cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+    if requirements | cmp -s - "$stamp"; then
         return
     fi
-    echo "Installing into $VENV. This takes a few minutes, once." >&2
+    echo "Installing into $VENV. This takes a minute or more, once." >&2
     if ! has_nvidia_gpu && ! python -m pip show --quiet torch 2>/dev/null; then
         # First, and pinned, so that pip takes a CPU build wherever its settings offer one.
-        python -m pip install --quiet --no-compile "torch==$CPU_TORCH"
+        pip_install ${CPU_TORCH_INDEX:+--index-url "$CPU_TORCH_INDEX"} "torch==$CPU_TORCH"
     fi
-    python -m pip install --quiet --no-compile --editable "$ROOT${extras:+[$extras]}"
-    cp "$ROOT/pyproject.toml" "$stamp"
+    if [[ $(python -m pip show torch 2>/dev/null) == *+cpu* ]]; then
+        pins=(--constraint "$ROOT/tools/compilers.txt")
+    fi
+    pip_install "${pins[@]}" --editable "$ROOT${extras:+[$extras]}"
+    requirements >"$stamp"
 }
