@@ -63,13 +63,71 @@ ops:
         features: [sm90_fp8_paged_mqa]
         nvcc: "12.3"
         install: pip install sgl-deep-gemm==0.1.3
-      when:
+      when: &deepgemm-fp8
         index_format: {in: [fp8]}
         index_dim: {in: [128]}
         index_heads: {max: 64}
         page_size: {in: [64]}
       cudagraph: true
       why: Near the memory floor once there is work, and the fastest prefill.
+
+    - id: deepgemm-sm100
+      kernel: deepgemm.scores
+      sm: [100, 103]
+      needs:
+        # Newer builds read only ue8m0 key scales here, and would misread our fp32 ones.
+        features: [sm100_fp8_paged_mqa, fp32_key_scales_on_sm100]
+        nvcc: "12.9"
+        install: pip install sgl-deep-gemm==0.1.3
+      when: *deepgemm-fp8
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: What engines run on this GPU. We have not timed it against ours.
+
+    - id: deepgemm-sm120
+      kernel: deepgemm.scores
+      sm: [120, 121]
+      needs:
+        features: [sm120_fp8_paged_mqa]
+        nvcc: "12.9"
+        install: &deepgemm-for-sm120 pip install --upgrade "sgl-deep-gemm>=0.1.5"
+      when: *deepgemm-fp8
+      cudagraph: true
+      checked: {120: contract, 121: contract}
+      why: What engines run on this GPU, in the builds that have its kernels. We have not timed it against ours.
+
+    - id: deepgemm-fp4-sm100
+      kernel: deepgemm.scores
+      sm: [100, 103]
+      needs:
+        # A build without logits_dtype sums in bf16 here.
+        symbols: {fp8_fp4_paged_mqa_logits: [logits_dtype]}
+        features: [sm100_fp4_paged_mqa]
+        nvcc: "12.9"
+        install: pip install sgl-deep-gemm==0.1.3
+      when: &deepgemm-fp4
+        index_format: {in: [fp4]}
+        index_dim: {in: [128]}
+        index_heads: {max: 64}
+        page_size: {in: [64]}
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      tolerance: 0.25
+      why: The only reader of an FP4 indexer cache. It takes the query in FP4 too.
+
+    - id: deepgemm-fp4-sm120
+      kernel: deepgemm.scores
+      sm: [120, 121]
+      needs:
+        symbols: {fp8_fp4_paged_mqa_logits: []}
+        features: [sm120_fp4_paged_mqa]
+        nvcc: "12.9"
+        install: *deepgemm-for-sm120
+      when: *deepgemm-fp4
+      cudagraph: true
+      checked: {120: contract, 121: contract}
+      tolerance: 0.25
+      why: The only reader of an FP4 indexer cache. It takes the query in FP4 too.
 
     - id: triton-scores
       kernel: triton.scores
@@ -104,6 +162,7 @@ ops:
       when:
         topk: {max: 4096}
       cudagraph: true
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: An exact radix select that spreads one row over a thread-block cluster, in one launch.
 
     - id: triton-top-k
@@ -125,41 +184,115 @@ ops:
       why: The last resort. Runs anywhere.
 
   attend:
-    - id: flashmla-fp8
-      kernel: flashmla.sparse_decode
-      sm: [90, 100, 103]
+    - id: flashinfer-sm120
+      kernel: flashinfer.packed_decode
+      sm: [120, 121]
       needs:
+        symbols:
+          mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, kv_scale_format]
+        since: 0.6.14
+        cuda: "12.9"
+        install: pip install --upgrade "flashinfer-python>=0.6.14"
+      when:
+        cache_format: {in: [fp8_ds_mla]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [64]}
+        topk: {max: 2048}
+        page_size: {multiple_of: 64}
+        strided_pages: {in: [false]}
+        deterministic: {in: [false]} # its autotuner chooses the splits
+      cudagraph: true
+      checked: {120: contract, 121: contract}
+      tolerance: 0.08
+      why: Written for this GPU, and what engines run on it. It rounds the query and the probabilities to e4m3.
+
+    - id: flashinfer-sm100
+      kernel: flashinfer.trtllm_decode
+      sm: [100, 103]
+      needs:
+        symbols:
+          mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, backend, return_lse]
+        cuda: "12.9"
+        install: pip install --upgrade "flashinfer-python>=0.6.14"
+      when:
+        cache_format: {in: [bf16]} # its other format is per-tensor fp8; 656-byte rows raise
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [64]}
+        page_size: {multiple_of: 32}
+        strided_pages: {in: [false]}
+        deterministic: {in: [false]} # closed source, and we cannot run it
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: trtllm-gen has tiles for few heads, so tensor-parallel ranks do not pay for 64.
+
+    - id: flashmla-fp8-sm100
+      kernel: flashmla.sparse_decode
+      sm: [100, 103]
+      needs: &flashmla-decode
         symbols: {flash_mla_with_kvcache: [indices, is_fp8_kvcache]}
         features: [FlashMLASchedMeta, v3.2_kernels]
         install: pip install --no-deps sgl-flash-mla==1.0.0
-      when:
+      when: &flashmla-fp8
         cache_format: {in: [fp8_ds_mla]}
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [64]}
         # SM100 keeps only a scale's exponent. SM90 rounds it to bf16, which costs more than our 5e-3.
         scales: {in: [pow2]}
         strided_pages: {in: [false]}
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: Uses this GPU's own tensor cores, which our kernels do not. We have not timed it against ours.
+
+    - id: flashmla-bf16-sm100
+      kernel: flashmla.sparse_prefill
+      sm: [100, 103]
+      needs: &flashmla-prefill
+        symbols: {flash_mla_sparse_fwd: [indices, sm_scale]}
+        features: [FlashMLASchedMeta, v3.2_kernels]
+        install: pip install --no-deps sgl-flash-mla==1.0.0
+      when: &flashmla-bf16
+        cache_format: {in: [bf16]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+        strided_pages: {in: [false]}
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: Uses this GPU's own tensor cores, which our kernels do not. We have not timed it against ours.
+
+    - id: flashmla-fp8-sm90
+      kernel: flashmla.sparse_decode
+      sm: [90]
+      needs: *flashmla-decode
+      when: *flashmla-fp8
       fastest_when:
         - {num_heads: {min: 33}, tokens: {min: 8}}
       cudagraph: true
       why: The fastest with many heads. It pads fewer to 64.
 
-    - id: flashmla-bf16
+    - id: flashmla-bf16-sm90
       kernel: flashmla.sparse_prefill
-      sm: [90, 100, 103]
-      needs:
-        symbols: {flash_mla_sparse_fwd: [indices, sm_scale]}
-        features: [FlashMLASchedMeta, v3.2_kernels]
-        install: pip install --no-deps sgl-flash-mla==1.0.0
-      when:
-        cache_format: {in: [bf16]}
-        kv_lora_rank: {in: [512]}
-        rope_dim: {in: [0, 64]}
-        strided_pages: {in: [false]}
+      sm: [90]
+      needs: *flashmla-prefill
+      when: *flashmla-bf16
       fastest_when:
         - {num_heads: {min: 33}, tokens: {min: 48}}
       cudagraph: true
       why: The fastest with many heads and tokens. It never splits a row, so a few tokens leave most SMs idle.
+
+    - id: cuda-attend-wide
+      kernel: cuda.attend_wide
+      sm: [90]
+      needs: {cuda: "12.9", install: pip install cuda-bindings}
+      when:
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+        scales: {in: [pow2]}
+      fastest_when:
+        - {num_heads: {min: 33}, tokens: {min: 5}}
+        - {num_heads: {min: 17}, tokens: {min: 48}}
+      cudagraph: true
+      checked: {90: ran}
+      why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
 
     - id: cuda-attend
       kernel: cuda.attend
@@ -169,6 +302,7 @@ ops:
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [0, 64]}
       cudagraph: true
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: Works in groups of 16 heads, so tensor-parallel ranks do not pay for 64.
 
     - id: triton-attend

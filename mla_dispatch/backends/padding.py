@@ -23,10 +23,14 @@ def pieces(start: int, stop: int, most: int) -> Iterator[slice]:
     return (slice(first, min(first + most, stop)) for first in range(start, stop, most))
 
 
+def padded_heads(heads: int, sizes: Sequence[int]) -> int:
+    """The least of `sizes` that holds them, or the largest."""
+    return next((size for size in sizes if size >= heads), sizes[-1])
+
+
 def pad_heads(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
     """[T, heads, ...] with zero heads added, up to the least of `sizes` that holds them."""
-    heads = tensor.shape[1]
-    missing = next(size for size in sizes if size >= heads) - heads
+    missing = padded_heads(tensor.shape[1], sizes) - tensor.shape[1]
     if not missing:
         return tensor
     plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

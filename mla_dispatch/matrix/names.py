@@ -22,6 +22,8 @@ KERNELS = {
     "scores": ("deepgemm.scores", "triton.scores", "torch.scores"),
     "top_k": ("cuda.top_k", "triton.top_k", "torch.top_k"),
     "attend": (
+        "flashinfer.packed_decode",
+        "flashinfer.trtllm_decode",
         "flashmla.sparse_decode",
         "flashmla.sparse_prefill",
         "cuda.attend",

@@ -66,6 +66,7 @@ class Rule(Node):
     fastest_when: tuple[Conditions, ...] = ()  # where it keeps its place in the order: any one of these
     cudagraph: StrictBool
     checked: dict[int, Checked] = {}
+    tolerance: float | None = Field(None, gt=0)  # the relative error of a kernel that rounds more than the others
     why: Text
 
     @property

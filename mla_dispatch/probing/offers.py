@@ -106,7 +106,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 def _diagnose_flashinfer(version: str | None, error: str) -> tuple[str, str | None]:
     # Its message ends by offering a variable that turns the check off, which would load kernels of another release.
-    error = re.sub(r"\s*(?:Or\s+)?(?:[^.\n]*?)FLASHINFER_DISABLE_VERSION_CHECK[^.\n]*\.?", "", error)
+    error = re.sub(r" Set FLASHINFER_DISABLE_VERSION_CHECK[^.]*\.?", "", error)
     if version is None:
         return error, None
     companions = distributions("flashinfer_(cubin|jit_cache)", sys.path)
