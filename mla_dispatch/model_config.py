@@ -33,6 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 NESTING_KEYS = ("text_config", "llm_config", "language_config")
+MOST_RANKS = 1024
 SELECTION_ALIGNMENT = 128  # engines round a pooled indexer's selection up to this
 
 
@@ -45,16 +46,10 @@ def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
             config = _load(config[key], key)
     _require_sparse_mla(config)
 
-    heads = _whole_number(config, "num_attention_heads")
-    if heads % tensor_parallel:
-        divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-        raise ConfigError(
-            f"{heads} attention heads do not divide by tensor_parallel (--tp) {tensor_parallel}; use one of {divisors}"
-        )
     rope_dim = _whole_number(config, "qk_rope_head_dim", minimum=0)
     head_dim = _whole_number(config, "qk_nope_head_dim") + rope_dim
     return {
-        "num_heads": heads // tensor_parallel,
+        "num_heads": heads_per_rank(_whole_number(config, "num_attention_heads"), tensor_parallel),
         "index_heads": _whole_number(config, "index_n_heads"),
         "topk": _selection_width(config),
         "softmax_scale": head_dim**-0.5 * _yarn_gain(config) ** 2,
@@ -62,6 +57,15 @@ def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
         "rope_dim": rope_dim,
         "index_dim": _whole_number(config, "index_head_dim"),
     }
+
+
+def heads_per_rank(heads: int, tensor_parallel: int) -> int:
+    if heads % tensor_parallel:
+        divisors = ", ".join(str(n) for n in range(1, min(heads, MOST_RANKS) + 1) if heads % n == 0)
+        raise ConfigError(
+            f"{heads} attention heads do not divide by tensor_parallel (--tp) {tensor_parallel}; use one of {divisors}"
+        )
+    return heads // tensor_parallel
 
 
 def _load(source: object, name: str = "config") -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ import re
 from packaging.version import Version
 
 from mla_dispatch.errors import ConfigError
+from mla_dispatch.probing.compilers import find_ptxas, release_of
 from mla_dispatch.probing.environment import Environment, Gpu
 
 # SM version -> a typical card, its SM count, and the shared memory that one block may opt in to.
@@ -39,7 +40,13 @@ def suppose(environment: Environment, sm: int) -> Environment:
     gpu = Gpu(name=f"supposed {name}", sm=sm, sm_count=sm_count, shared_memory=shared_memory)
     found = environment.toolchain
     cuda = max(found.torch_cuda or CUDA, CUDA, key=Version)
-    fitting = {"torch_cuda": cuda, "driver_cuda": cuda, "nvcc": cuda, "driver": DRIVER}
+    fitting = {
+        "torch_cuda": cuda,
+        "driver_cuda": cuda,
+        "nvcc": cuda,
+        "driver": DRIVER,
+        "ptxas": release_of(find_ptxas(sm)[0]),
+    }
     return Environment(
         gpu=gpu,
         gpus=(gpu,),

@@ -9,10 +9,11 @@ import torch
 
 from mla_dispatch.errors import ConfigError, FallbackWarning, require_positive_int
 from mla_dispatch.matrix.decision import Decision
-from mla_dispatch.matrix.names import BACKENDS, VENDORS
+from mla_dispatch.matrix.loading import load_matrix
+from mla_dispatch.matrix.names import OPS, VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.environment import Environment
-from mla_dispatch.probing.gpu import resolve_device
+from mla_dispatch.probing.gpu import read_gpu, resolve_device
 from mla_dispatch.probing.machine import probe_without
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.deciding import Request, decide_request, require_served
@@ -75,7 +76,7 @@ def plan(
 
 
 def _decider(request: Request, device: torch.device, given: Environment | None) -> Callable[[CacheTraits], Decision]:
-    environment = given or probe_without(device, _unusable(request.options, device))
+    environment = given or probe_without(device, _unusable(request, device))
 
     def decide(traits: CacheTraits) -> Decision:
         def decide_in(environment: Environment) -> Decision:
@@ -88,10 +89,12 @@ def _decider(request: Request, device: torch.device, given: Environment | None) 
     return decide
 
 
-def _unusable(options: Options, device: torch.device) -> frozenset[str]:
+def _unusable(request: Request, device: torch.device) -> frozenset[str]:
     """Backends that cannot be chosen, so that their libraries need not be imported."""
-    needs_gpu = VENDORS if device.type == "cpu" else ()
-    return frozenset(backend for backend in BACKENDS if backend in options.disabled or backend in needs_gpu)
+    matrix, sm = load_matrix(request.matrix), read_gpu(device.index).sm if device.type == "cuda" else None
+    rules = [rule for op in OPS for rule in matrix.rules(op)]
+    possible = {rule.backend for rule in rules if ((rule.portable or sm in rule.sm) if sm else rule.cpu != "never")}
+    return frozenset({*VENDORS} - possible | {*request.options.disabled})
 
 
 def _warn_of_fallback(decision: Decision) -> None:

@@ -19,6 +19,7 @@ from mla_dispatch.runtime.samples import DRAFT_TOKENS, Call, Sample
 
 CONTEXT = 200
 MOST_TOKENS = 128
+GLUE_BACKEND = "triton"  # tried first: vendors' adapters use it while it is chosen, and must not take its blame
 MOST_DETAIL = 1000  # characters of an error; a failed JIT build prints its whole log
 
 # The facts that an op's kernels are specialized on.
@@ -42,7 +43,8 @@ def decide_by_trial(
         environment = environment.with_verdicts(*(v for v in environment.verdicts if not v.provisional))
     while True:
         decision = decide(environment)
-        verdicts = (_try_once(decision, candidate, call, device, remember) for candidate, call in _chosen(decision))
+        chosen = sorted(_chosen(decision), key=lambda entry: entry[0].rule.backend != GLUE_BACKEND)
+        verdicts = (_try_once(decision, candidate, call, device, remember) for candidate, call in chosen)
         failure = next((verdict for verdict in verdicts if verdict and not verdict.passed), None)
         if failure is None:
             return decision

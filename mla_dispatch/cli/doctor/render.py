@@ -1,0 +1,160 @@
+"""The report, for a terminal."""
+
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mla_dispatch.cli.doctor.report import Report
+from mla_dispatch.matrix.explain import chosen_kernels
+from mla_dispatch.matrix.names import LAST_RESORT, ROUTES
+from mla_dispatch.probing.environment import Environment, Gpu, Library
+from mla_dispatch.probing.libraries import READ_FROM_SOURCE
+
+Row = tuple[str | Text, ...]
+
+UNWRAPPED = 100_000
+STATUS_STYLES = {"ok": "green", "absent": "dim", "broken": "red", "unsupported": "yellow"}
+CHECKED = {
+    "ran": "ran on this architecture",
+    "compiled": "compiled for it, never run",
+    "contract": "call checked, never run",
+    "unchecked": "unchecked",
+}
+OUTCOMES = {True: Text("passed", "green"), False: Text("failed", "red"), None: Text("unknown", "yellow")}
+
+
+def render(report: Report) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:  # in a file or a pipe, a reason stays on one line where grep can find it
+        console.width = UNWRAPPED
+    decision, environment = report.decision, report.decision.environment
+    origin = " (supposed)" if environment.supposed else " (recorded)" if report.recording else ""
+    _section(console, f"Machine{origin}", _machine(environment))
+    _section(console, "Libraries", _libraries(report))
+    _section(console, "Plan", _plan(report))
+    _section(console, "Kernels", _kernels(report))
+    _section(console, "Passed over", ((entry.op, entry.rule, entry.reason) for entry in decision.rejected))
+    _section(console, "Against the reference", ((o.rule, OUTCOMES[o.passed], o.detail) for o in report.outcomes or ()))
+    _fixes(report, console)
+    for warning in report.warnings:
+        console.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
+    console.print(_conclusion(report), soft_wrap=True)
+
+
+def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
+    rows = list(rows)
+    if not rows:
+        return
+    table = Table.grid(padding=(0, 2))
+    for _ in rows[0][1:]:
+        table.add_column(no_wrap=console.width >= 80, overflow="fold")
+    table.add_column(overflow="fold")
+    above = None
+    for first, *rest in rows:
+        table.add_row("" if first == above else first, *rest)
+        above = first
+    console.print(title, style="bold")
+    for segments in console.render_lines(table, console.options.update_width(console.width - 2), pad=False):
+        line = Text.assemble("  ", *(Text(segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+    console.print()
+
+
+def _machine(environment: Environment) -> Iterator[Row]:
+    tools, gpu = environment.toolchain, environment.gpu
+    yield "device", _gpu(gpu) if gpu else "CPU"
+    for other in environment.gpus:
+        if gpu and other.index != gpu.index:
+            yield "other GPUs", Text(_gpu(other), "dim" if other.sm == gpu.sm else "yellow")
+    yield "driver", f"{tools.driver}, runs CUDA up to {tools.driver_cuda}" if tools.driver else "none found"
+    built_for = f"built for CUDA {tools.torch_cuda}" if tools.torch_cuda else "built without CUDA"
+    if environment.supposed:
+        built_for = f"as if {built_for}"
+    yield "torch", f"{tools.torch}, {built_for}, on Python {tools.python}"
+    yield "nvcc", tools.nvcc or "none found"
+    yield "ptxas", f"{tools.ptxas} (Triton's)" if tools.ptxas else "none found"
+
+
+def _gpu(gpu: Gpu) -> str:
+    parts = [f"cuda:{gpu.index} {gpu.name}", f"SM{gpu.sm}", f"{gpu.sm_count} SMs"]
+    if gpu.memory:
+        parts.append(f"{gpu.memory / 2**30:.0f} GiB")
+    parts.append(f"{gpu.shared_memory // 1024} KiB shared")
+    if gpu.mig:
+        parts.append("a MIG instance")
+    if gpu.nvml_index not in (None, gpu.index):
+        parts.append(f"GPU {gpu.nvml_index} in nvidia-smi")
+    return ", ".join(parts)
+
+
+def _libraries(report: Report) -> Iterator[Row]:
+    for library in report.decision.environment.libraries:
+        yield library.backend, Text(library.status, STATUS_STYLES[library.status]), _build(library)
+    for backend, origin in report.question.disabled.items():
+        yield backend, Text("disabled", "yellow"), f"by {origin}"
+    if report.vllm:
+        yield "vllm", "plugin", report.vllm
+
+
+def _build(library: Library) -> str:
+    if library.status == "absent":
+        return ""
+    name = " ".join(filter(None, (library.distribution, library.version, f"({library.module})")))
+    if READ_FROM_SOURCE in library.features:
+        return f"{name}, read from its source and not loaded"
+    return f"{name}: {library.error}" if library.error else name
+
+
+def _plan(report: Report) -> Iterator[Row]:
+    decision, question = report.decision, report.question
+    problem, spec = decision.problem, question.spec
+    geometry = f"{spec.num_heads} heads, {spec.index_heads} index heads, topk {spec.topk}"
+    yield "model", f"{question.model} at tp {question.tp}: {geometry}"
+    yield "cache", f"{problem.cache_format} ({report.cache_format_reason}), {problem.index_format} indexer"
+    yield "limits", f"{problem.max_tokens:,} tokens, {problem.max_context:,} of context, pages of {problem.page_size}"
+    yield "CUDA graphs", Text("yes", "green") if decision.cudagraph else Text("no", "yellow")
+
+
+def _kernels(report: Report) -> Iterator[Row]:
+    decision = report.decision
+    for route, tokens, band in chosen_kernels(decision):
+        rule = band.rule
+        if report.is_verified(ROUTES[route][0], band.candidate):
+            checked = Text("verified here", "green")
+        else:
+            level = rule.checked_on(decision.sm)
+            checked = Text(CHECKED[level], "" if level == "ran" else "yellow")
+        if band.tuned:
+            checked.append(", tuned")
+        yield route, tokens, Text(rule.id, "yellow" if rule.backend == LAST_RESORT else "cyan"), checked
+    for op in decision.unserved:
+        yield op, "", Text("none", "bold red"), ""
+
+
+def _fixes(report: Report, console: Console) -> None:
+    rules: dict[str, list[str]] = {}
+    for entry in report.decision.rejected:
+        if entry.fix:
+            rules.setdefault(entry.fix, []).append(entry.rule)
+    if rules:
+        console.print("For more candidates", style="bold")
+        for fix, names in rules.items():  # never wrapped, so that a command can be copied
+            console.print(Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim")), soft_wrap=True)
+        console.print()
+
+
+def _conclusion(report: Report) -> Text:
+    decision = report.decision
+    if faults := report.faults:
+        fallback = "" if decision.unserved or report.question.strict else " md.plan will use the kernels listed above."
+        return Text.assemble(("Not ready: ", "bold red"), "; ".join(faults), ".", fallback)
+    where = f"SM{decision.sm}" if decision.sm else "the CPU"
+    text = Text.assemble(("Ready: ", "bold green"), f"every op has a kernel on {where}.")
+    verified = all(report.is_verified(ROUTES[route][0], band.candidate) for route, _, band in chosen_kernels(decision))
+    if decision.sm and not verified:
+        elsewhere = report.recording or decision.environment.supposed
+        text.append(f" Nothing was launched; --verify{' on that GPU' if elsewhere else ''} does that.")
+    return text

@@ -1,0 +1,108 @@
+"""`doctor --verify`: runs every candidate against the reference, and stores the verdicts."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from mla_dispatch.cli.doctor.child import Job
+from mla_dispatch.cli.doctor.supervisor import Supervisor
+from mla_dispatch.matrix.decision import Candidate, Decision
+from mla_dispatch.matrix.names import ROUTES, VENDORS
+from mla_dispatch.probing.environment import Environment, Verdict
+from mla_dispatch.probing.verdicts import store_verdict
+from mla_dispatch.problem import CacheTraits
+from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime.samples import Call
+from mla_dispatch.runtime.trial import GLUE_BACKEND, nearest_call, shape_of
+
+GPU_TOKENS = (4, 72)  # either side of where kernels switch from split rows to whole ones
+CPU_TOKENS = (4,)
+MAX_ERROR = 5e-3
+# Some vendor kernels round the query and the probabilities to FP8, which costs a few percent. Where nobody has
+# measured one, only an error beyond that is called a failure.
+MAX_UNMEASURED_ERROR = 6e-2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    op: str
+    backend: str
+    rule: str
+    module: str | None
+    passed: bool | None  # None: nothing was learnt, as when memory ran out
+    detail: str
+    seconds: float
+    not_stored: str | None = None
+
+
+def verify(
+    request: Request, environment: Environment, traits: CacheTraits, device: torch.device, seconds: int
+) -> tuple[Environment, tuple[Outcome, ...]]:
+    """Decides again after each kernel, since a failure may make another copy of its library a candidate."""
+    outcomes: list[Outcome] = []
+    fresh: list[Verdict] = []
+    with _progress() as progress, Supervisor(seconds) as supervisor:
+        task = progress.add_task("")
+        while True:
+            decision = decide_request(request, environment.with_verdicts(*fresh), traits)
+            done = {(outcome.rule, outcome.module) for outcome in outcomes}
+            waiting = [
+                job for job in _jobs(decision, device) if (job.candidate.rule.id, job.candidate.module) not in done
+            ]
+            if not waiting:
+                break
+            job, started = waiting[0], time.monotonic()
+            rule, module, op = job.candidate.rule, job.candidate.module, ROUTES[job.calls[0].route][0]
+            progress.update(task, description=rule.id, completed=len(done), total=len(done) + len(waiting))
+            passed, detail = supervisor.run(job)
+            not_stored = None
+            if passed is not None:
+                shape = shape_of(op, decision.problem)
+                fresh.append(Verdict(rule=rule.id, module=module, passed=passed, detail=detail, shape=shape))
+                not_stored = store_verdict(environment, fresh[-1])
+            elapsed = round(time.monotonic() - started, 2)
+            outcomes.append(Outcome(op, rule.backend, rule.id, module, passed, detail, elapsed, not_stored))
+            if not progress.console.is_terminal:  # a log gets lines, not a bar
+                progress.console.print(
+                    f"[{len(outcomes)}/{len(done) + len(waiting)}] {rule.id}: {detail}", soft_wrap=True
+                )
+
+    replaced = [(verdict.rule, verdict.module, verdict.shape) for verdict in fresh]
+    kept = [v for v in environment.verdicts if (v.rule, v.module, v.shape) not in replaced]
+    return environment.with_verdicts(*kept, *fresh), tuple(outcomes)
+
+
+def _jobs(decision: Decision, device: torch.device) -> list[Job]:
+    calls: dict[str, dict[Call, None]] = {}
+    candidates: dict[str, Candidate] = {}
+    context = 2 * decision.problem.spec.topk + 37  # so that top_k has a choice, and the last page is partly filled
+    for route, able in decision.candidates.items():
+        for candidate in able:
+            for tokens in GPU_TOKENS if device.type == "cuda" else CPU_TOKENS:
+                if call := nearest_call(decision.problem, candidate, route, tokens, context):
+                    candidates[candidate.rule.id] = candidate
+                    calls.setdefault(candidate.rule.id, {})[call] = None
+    jobs = [Job(decision, c, device, tuple(calls[rule]), _max_error(decision, c)) for rule, c in candidates.items()]
+    return sorted(jobs, key=lambda job: job.candidate.rule.backend != GLUE_BACKEND)
+
+
+def _max_error(decision: Decision, candidate: Candidate) -> float:
+    rule = candidate.rule
+    return MAX_UNMEASURED_ERROR if rule.backend in VENDORS and rule.checked_on(decision.sm) != "ran" else MAX_ERROR
+
+
+def _progress() -> Progress:
+    console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+    return Progress(
+        SpinnerColumn(),
+        TextColumn("Verifying {task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
