@@ -71,7 +71,7 @@ def write(binding: Binding) -> Write:
                 for region, rows in zip(codec.split_index_pages(index_layout, index), encoded, strict=True):
                     _scatter(region, targets, rows)
 
-    return _in_fp32(binding, run)
+    return torch.inference_mode()(_in_fp32(binding, run))  # an engine's cache may be an inference tensor
 
 
 def quantize_query(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

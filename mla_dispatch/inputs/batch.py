@@ -7,8 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mla_dispatch.errors import CaptureError, InputError
+from mla_dispatch.errors import InputError
 from mla_dispatch.inputs.arguments import expect, refuse
+from mla_dispatch.inputs.token_map import token_map_of, token_maps
+from mla_dispatch.problem import LIMITS
 
 INT32 = (torch.int32,)
 
@@ -53,10 +55,7 @@ class Batch:
     def ragged(cls, block_table: torch.Tensor, seq_lens: torch.Tensor, query_lens: Sequence[int]) -> Self:
         """`query_lens[r]` new tokens for request r: prefill, chunked prefill, or a mix with decode."""
         counts = _check_query_lens(query_lens, _check_tables(block_table, seq_lens))
-        if torch.compiler.is_compiling():  # the op builds the map when it runs
-            return cls(block_table, seq_lens, sum(counts), query_lens=counts)
-        host_map = token_map_of(counts)
-        return cls(block_table, seq_lens, sum(counts), 0, counts, host_map, _upload(host_map, seq_lens.device))
+        return cls(block_table, seq_lens, sum(counts), 0, counts, *token_maps(counts, seq_lens))
 
     def requests(self) -> torch.Tensor:
         """int32 [T]: each token's request."""
@@ -81,6 +80,8 @@ class Batch:
 
     def chunks(self, max_tokens: int) -> list[tuple[slice, "Batch"]]:
         """The batch in pieces of at most `max_tokens`, each with the tokens that it covers."""
+        if self.next_n > max_tokens:  # these pieces own device maps, which a graph must make for itself
+            return list(self._cut(max_tokens))
         key = ("chunks", max_tokens)
         if key not in self.derived:
             self.derived[key] = list(self._cut(max_tokens))
@@ -107,23 +108,6 @@ class Batch:
         return torch.arange(self.num_tokens, dtype=torch.int32, device=self.seq_lens.device)
 
 
-def token_map_of(query_lens: Sequence[int]) -> np.ndarray:
-    counts = np.asarray(query_lens, dtype=np.int64)
-    request = np.repeat(np.arange(len(counts)), counts)
-    later = np.cumsum(counts)[request] - 1 - np.arange(len(request))
-    return np.stack([request, later]).astype(np.int32)
-
-
-def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(values)
-    if device.type != "cuda" or not tensor.numel():
-        return tensor.to(device)
-    if torch.cuda.is_current_stream_capturing():
-        raise CaptureError("Batch.ragged uploads query_lens, which a graph cannot replay; make it before capture")
-    # torch's pinned allocator holds a block back until the copies from it have finished.
-    return tensor.pin_memory().to(device, non_blocking=True)
-
-
 def _check_tables(block_table: torch.Tensor, seq_lens: torch.Tensor) -> int:
     if not isinstance(block_table, torch.Tensor) or block_table.dim() != 2 or block_table.dtype != torch.int32:
         refuse("block_table", block_table, ("requests", "pages"), INT32, "the plan's device")
@@ -142,4 +126,6 @@ def _check_query_lens(query_lens: Sequence[int], requests: int) -> tuple[int, ..
         raise InputError(f"{expected}, got {query_lens!r}") from None
     if len(counts) != requests or any(count < 0 for count in counts):
         raise InputError(f"{expected}, got {list(counts)}")
+    if sum(counts) > LIMITS["max_tokens"]:
+        raise InputError(f"query_lens sum to {sum(counts):,}, above the limit of {LIMITS['max_tokens']:,} tokens")
     return counts

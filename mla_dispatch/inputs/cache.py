@@ -43,6 +43,7 @@ def geometry_of(problem: Problem, device: torch.device) -> str:
     )
 
 
+@torch.inference_mode(False)
 def allocate(problem: Problem, device: torch.device, num_pages: int, with_index: bool = True) -> Cache:
     require_positive_int("num_pages", num_pages)
     _check_slot_count(num_pages, problem.page_size)

@@ -1,5 +1,7 @@
 """Values to cache bytes and back, in torch."""
 
+import numbers
+
 import torch
 
 from mla_dispatch import formats
@@ -106,6 +108,8 @@ def to_fp8_ds_mla(
     shape = (*kv.shape[:-1], layout.row_bytes)
     if out is None:
         out = torch.empty(shape, dtype=torch.uint8, device=kv.device)
+    elif not isinstance(out, torch.Tensor):
+        raise InputError(f"out must be a tensor, got {type(out).__name__}")
     elif (out.shape, out.dtype, out.device) != (shape, torch.uint8, kv.device):
         raise InputError(f"out must be uint8 {list(shape)} on {kv.device}, got {out.dtype} {list(out.shape)}")
     step = max(1, CONVERT_ROWS // max(1, kv.shape[1:-1].numel()))
@@ -130,6 +134,7 @@ def _source_layout(kv: torch.Tensor, scale: float | torch.Tensor | None, kv_lora
         raise InputError(f"kv must have rows of {widths[0]} or {widths[1]} values, got shape {list(kv.shape)}")
     if kv.dtype != torch.bfloat16 and scale is None:
         raise InputError("a per-tensor fp8 cache needs its scale (value = fp8 x scale); pass scale=1.0 for none")
-    if scale is not None and (torch.as_tensor(scale).numel() != 1 or not 0 < float(scale) < float("inf")):
+    single = scale.numel() == 1 if isinstance(scale, torch.Tensor) else isinstance(scale, numbers.Real)
+    if scale is not None and not (single and 0 < float(scale) < float("inf")):
         raise InputError(f"scale must be one positive number, got {scale!r}")
     return KVLayout(formats.FP8_DS_MLA, kv_lora_rank, kv.shape[-1] - kv_lora_rank)

@@ -47,6 +47,11 @@ class Executor:
         rows = max(1, min(problem.max_tokens, score_bytes // (4 * row)))
         self._score_buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
 
+    def rows_per_piece(self, pages: int) -> int:
+        """How many tokens `select` scores at once, for a block table this wide."""
+        rows = self._score_buffer.shape[0] // _score_stride(pages * self._problem.page_size)
+        return min(rows, self._problem.max_tokens)
+
     def write(
         self,
         kv: Tensor | None,
@@ -84,7 +89,7 @@ class Executor:
         width = batch.block_table.shape[1] * self._problem.page_size
         if not batch.num_tokens or not width:
             return _deliver(slots.fill_(-1), out)
-        rows = self._score_buffer.shape[0] // _score_stride(width)
+        rows = self.rows_per_piece(batch.block_table.shape[1])
         with self._workspace:
             if batch.num_tokens <= rows:
                 self._select_piece(index, q, weights, batch, width, slots)

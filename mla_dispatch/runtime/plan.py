@@ -5,19 +5,23 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mla_dispatch.backends.workspace import Workspace
-from mla_dispatch.errors import CaptureError, InputError
+from mla_dispatch.errors import CaptureError, InputError, require_positive_int
 from mla_dispatch.formats import Scales
 from mla_dispatch.inputs import cache as caches
 from mla_dispatch.inputs.arguments import expect, expect_rows, refuse
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.inputs.cache import Cache
+from mla_dispatch.inputs.staging import HostInts, upload
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import explain
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.checking import NO_CAPTURE_REASON, CheckingExecutor, checking_requested
+from mla_dispatch.runtime.compiled import TracedOps
 from mla_dispatch.runtime.executor import Executor
+from mla_dispatch.runtime.warmup import CacheLayout, Warmup
 
 BF16 = (torch.bfloat16,)
 FP32 = (torch.float32,)
@@ -52,6 +56,9 @@ class Plan:
         self.page_size = problem.page_size
         self.max_tokens = problem.max_tokens
         self.max_context = problem.max_context
+        self._max_pages = problem.max_pages
+        self._layouts = {CacheLayout(CacheTraits())}
+        self._traced = TracedOps(self)
 
     @property
     def cudagraph(self) -> bool:
@@ -80,7 +87,18 @@ class Plan:
         """An engine's own tensors, never copied. Declare `scales="pow2"` only if every writer rounds them so."""
         cache = caches.wrap(self._problem, self.device, kv, index, scales)
         self._executor_for(cache)
+        self._layouts.add(CacheLayout.of(cache))
         return cache
+
+    def warmup(self, *, max_next_n: int = 4) -> None:
+        """Compiles every kernel that this plan can reach, for its own caches and those wrapped so far."""
+        require_positive_int("max_next_n", max_next_n)
+        for layout in list(self._layouts):
+            self._run(Warmup(self._executors[layout.traits], layout, self.device).run, max_next_n)
+
+    def upload(self, values: HostInts, *, out: Tensor | None = None) -> Tensor:
+        """A block table, lengths or slots from the host, as int32 on the device. Never waits for the GPU."""
+        return upload(values, self.device, out)
 
     def write(
         self,
@@ -91,6 +109,9 @@ class Plan:
         slots: Tensor,
     ) -> None:
         """Stores new tokens. Slot -1 is skipped, and so is a cache whose inputs are None."""
+        if is_dynamo_compiling():
+            self._traced.write(cache, latent, rope, index_key, slots)
+            return
         spec, device, executor = self.spec, self.device, self._executor_for(cache)
         tokens = self._count("slots", expect_rows("slots", slots, (), WRITE_SLOTS, device))
         kv = index = None
@@ -108,6 +129,8 @@ class Plan:
         self, cache: Cache, index_q: Tensor, index_weights: Tensor, batch: Batch, *, out: Tensor | None = None
     ) -> Tensor:
         """fp32 [T, table width x page_size]. Columns past a row's length hold anything."""
+        if is_dynamo_compiling():
+            return self._traced.scores(cache, index_q, index_weights, batch, out)
         executor = self._executor_for(cache)
         self._check_index_query(index_q, index_weights, batch)
         if out is not None:
@@ -116,6 +139,8 @@ class Plan:
 
     def top_k(self, scores: Tensor, batch: Batch, *, out: Tensor | None = None) -> Tensor:
         """int32 [T, topk]: the slots of each row's best positions, in no set order, then -1."""
+        if is_dynamo_compiling():
+            return self._traced.top_k(scores, batch, out)
         tokens = self._check_batch(batch)
         if not isinstance(scores, Tensor) or scores.dim() != 2:
             refuse("scores", scores, (tokens, "width"), FP32, self.device)
@@ -128,6 +153,8 @@ class Plan:
         self, cache: Cache, index_q: Tensor, index_weights: Tensor, batch: Batch, *, out: Tensor | None = None
     ) -> Tensor:
         """`scores`, then `top_k`, in pieces that fit the plan's workspace."""
+        if is_dynamo_compiling():
+            return self._traced.select(cache, index_q, index_weights, batch, out)
         executor = self._executor_for(cache)
         self._check_index_query(index_q, index_weights, batch)
         if out is not None:
@@ -154,6 +181,8 @@ class Plan:
         self, cache: Cache, q: Tensor, slots: Tensor, *, return_lse: bool = False, out: AttendOut = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """bf16 [T, num_heads, kv_lora_rank]. With `return_lse`, also its natural-log LSE; `out` may then be a pair."""
+        if is_dynamo_compiling():
+            return self._traced.attend(cache, q, slots, return_lse, out)
         spec, device, executor = self.spec, self.device, self._executor_for(cache)
         tokens = self._count("q", expect_rows("q", q, (spec.num_heads, spec.head_dim), BF16, device))
         expect("slots", slots, (tokens, spec.topk), INT32, device)
@@ -202,10 +231,10 @@ class Plan:
         table = batch.block_table
         if table.device != self.device:
             raise InputError(f"batch's block_table and seq_lens must be on {self.device}, got {table.device}")
-        if table.shape[1] > self._problem.max_pages:
+        if table.shape[1] > self._max_pages:
             raise InputError(
                 f"batch's block_table spans {table.shape[1] * self.page_size} positions, and the plan was made for "
-                f"max_context={self.max_context}; pass block_table[:, :{self._problem.max_pages}], or plan for more"
+                f"max_context={self.max_context}; pass block_table[:, :{self._max_pages}], or plan for more"
             )
         return self._count("batch", batch.num_tokens)
 

@@ -93,7 +93,7 @@ def _decide(op, backend, shape, traits, max_tokens=512, max_context=131072):
     return decide_request(request, _environment(shape.sm120_tiles), traits)
 
 
-def _serves(rule, shape, kind):
+def serves(rule, shape, kind):
     if shape.sm120_tiles and not (ON_GPU and is_ours(rule) and rule.backend != "torch" and 120 in rule.sm):
         return False
     op = op_of(rule)
@@ -104,12 +104,12 @@ def _serves(rule, shape, kind):
 def cases(ops, shapes=(BASE,), kind="decode", where=lambda rule: True):
     """Parametrizes `rule` and `shape` over the pairs that can run here. Ids start with the rule's."""
     rules = [rule for op in ops.split() for rule in MATRIX.rules(op) if where(rule)]
-    pairs = [pytest.param(r, s, id=f"{r.id}-{s}") for r in rules for s in shapes if _serves(r, s, kind)]
+    pairs = [pytest.param(r, s, id=f"{r.id}-{s}") for r in rules for s in shapes if serves(r, s, kind)]
     return pytest.mark.parametrize(("rule", "shape"), pairs)
 
 
 def require(rule, shape, kind="decode", tokens=1):
-    if not _serves(rule, shape, kind) or unmet(rule.when, {"tokens": tokens}):
+    if not serves(rule, shape, kind) or unmet(rule.when, {"tokens": tokens}):
         pytest.skip(f"the matrix does not offer {rule.id} for a {kind} batch of {tokens} tokens")
 
 

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+import mla_dispatch as md
+from tests.conformance.rules import DEVICE, Shape
+from tests.runtime.steps import make_plan
+
+
+def zeros(*size, dtype=torch.uint8):
+    return torch.zeros(size, dtype=dtype, device=DEVICE)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return make_plan()
+
+
+@pytest.mark.parametrize(
+    ("shape", "row", "dtype"),
+    [
+        (Shape(), 656, torch.uint8),
+        (Shape(rope=0), 528, torch.uint8),
+        (Shape(dtype="bf16"), 576, torch.bfloat16),
+        (Shape(dtype="bf16", rope=0), 512, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_allocated_caches(shape, row, dtype):
+    cache = make_plan(shape).allocate_cache(3)
+    assert cache.kv.equal(zeros(3, 64, row, dtype=dtype))
+    assert cache.index.equal(zeros(3, 64, 132))
+    assert (cache.kv.dtype, cache.index.dtype, cache.scales) == (dtype, torch.uint8, "pow2")
+
+
+@pytest.mark.parametrize(
+    "as_engine",
+    [
+        lambda t: t,
+        lambda t: t[:, :, None],
+        lambda t: t[:, None],
+        lambda t: t.view(torch.float8_e4m3fn),
+        lambda t: t[::2],
+    ],
+)
+def test_an_engines_tensors_are_never_copied(plan, as_engine):
+    kv, index = zeros(4, 64, 656), zeros(4, 64, 132)
+    cache = plan.wrap_cache(as_engine(kv), as_engine(index))
+    assert (cache.kv.data_ptr(), cache.index.data_ptr()) == (kv.data_ptr(), index.data_ptr())
+    assert cache.kv.shape[1:] == (64, 656)
+    assert cache.scales == "arbitrary"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: (zeros(2, 64, 576), None), "convert it once with md.to_fp8_ds_mla"),
+        (lambda: (zeros(2, 64, 576, dtype=torch.bfloat16), None), "convert it once"),
+        (lambda: (zeros(2, 64, 528), None), r"kv must be .*\[pages, 64, 656\]"),
+        (lambda: (zeros(2, 16, 656), None), r"kv must be .*got \[2, 16, 656\]"),
+        (lambda: (zeros(0, 64, 656), None), "kv must be"),
+        (lambda: (zeros(2, 64, 656).to("meta"), None), "on meta"),
+        (lambda: (None, zeros(2, 64, 128)), r"index must be .*132"),
+        (lambda: (zeros(2, 64, 656), zeros(3, 64, 132)), "as many pages as kv"),
+        (lambda: (zeros(2, 64, 672)[..., :656], None), "must be dense"),
+        (lambda: (zeros(1, 64, 656).expand(2, -1, -1), None), "apart from the next"),
+        (lambda: (zeros(64 * 656 + 4)[4:].view(1, 64, 656), None), "multiple of 16 bytes"),
+        (lambda: (None, None), "both None"),
+    ],
+)
+def test_other_layouts_are_refused(plan, make, message):
+    with pytest.raises(md.MLADispatchError, match=message):
+        plan.wrap_cache(*make())
+
+
+def test_bad_options_are_refused(plan):
+    with pytest.raises(md.MLADispatchError, match="'pow2' or 'arbitrary'"):
+        plan.wrap_cache(zeros(1, 64, 656), None, scales="ue8m0")
+    with pytest.raises(md.MLADispatchError, match="num_pages must be a positive"):
+        plan.allocate_cache(0)
+    with pytest.raises(md.MLADispatchError, match="limit of 2,147,483,647 slots"):
+        plan.allocate_cache(2**25)

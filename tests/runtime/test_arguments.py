@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+import mla_dispatch as md
+from mla_dispatch.problem import LIMITS
+from tests.conformance import data
+from tests.conformance.rules import BASE, DEVICE, TOPK, Shape
+from tests.runtime.steps import Step, make_plan
+
+SPOILS = {
+    "dtype": lambda tensor: tensor.double(),
+    "device": lambda tensor: tensor.to("meta"),
+    "rank": lambda tensor: tensor[None],
+    "type": lambda tensor: [0],
+}
+ARGUMENTS = {
+    "write": ["latent", "rope", "index_key", "slots"],
+    "scores": ["index_q", "index_weights", "out"],
+    "top_k": ["scores", "out"],
+    "select": ["index_q", "index_weights", "out"],
+    "attend": ["q", "slots", "out"],
+}
+
+
+@pytest.fixture(scope="module")
+def step():
+    return Step(make_plan())
+
+
+def good_arguments(step, op):
+    latent, rope, key, index_q, weights, q = step.inputs
+    scores, slots = weights.new_zeros(3, step.scene.table.shape[1] * 64), step.targets.new_zeros(3, TOPK)
+    indexer = {"cache": step.cache, "index_q": index_q, "index_weights": weights, "batch": step.batch}
+    return {
+        "write": {"cache": step.cache, "latent": latent, "rope": rope, "index_key": key, "slots": step.targets},
+        "scores": {**indexer, "out": scores},
+        "top_k": {"scores": scores, "batch": step.batch, "out": slots},
+        "select": {**indexer, "out": slots},
+        "attend": {"cache": step.cache, "q": q, "slots": slots, "out": q[..., :512].clone()},
+    }[op]
+
+
+@pytest.mark.parametrize(("op", "name"), [(op, name) for op, names in ARGUMENTS.items() for name in names])
+def test_a_wrong_tensor_is_named_and_nothing_is_written(step, op, name):
+    arguments, before = good_arguments(step, op), (step.cache.kv.clone(), step.cache.index.clone())
+    good = arguments[name]
+    short = [good[..., 1:]] if good.dim() > 1 and name != "scores" else []
+    for bad in [spoil(good) for spoil in SPOILS.values()] + short:
+        with pytest.raises(md.MLADispatchError, match=f"^{name} must be a tensor of shape .* got "):
+            getattr(step.plan, op)(**{**arguments, name: bad})
+    assert step.cache.kv.equal(before[0])
+    assert step.cache.index.equal(before[1])
+
+
+@pytest.mark.parametrize("op", ARGUMENTS)
+def test_more_tokens_than_planned(step, op):
+    with pytest.raises(md.MLADispatchError, match=r"has 3 tokens.*max_tokens=2"):
+        getattr(make_plan(max_tokens=2), op)(**good_arguments(step, op))
+
+
+@pytest.mark.parametrize("op", ["scores", "top_k", "select"])
+def test_more_context_than_planned_or_no_batch(step, op):
+    with pytest.raises(md.MLADispatchError, match=r"max_context=128; pass block_table\[:, :2\]"):
+        getattr(make_plan(max_context=128), op)(**good_arguments(step, op))
+    with pytest.raises(md.MLADispatchError, match="batch must come from"):
+        getattr(step.plan, op)(**{**good_arguments(step, op), "batch": step.scene.table})
+
+
+@pytest.mark.parametrize("op", ["write", "scores", "select", "attend"])
+def test_a_cache_that_does_not_fit(step, op):
+    partial = (None, step.cache.index) if op in ("write", "attend") else (step.cache.kv, None)
+    for cache, message in [
+        (step.cache.kv, "cache must come from"),
+        (make_plan(Shape(page=16)).allocate_cache(1), "pages of 64.*got .*pages of 16"),
+        (step.plan.wrap_cache(*partial), "cache has no (kv|index) part"),
+    ]:
+        with pytest.raises(md.MLADispatchError, match=message):
+            getattr(step.plan, op)(**{**good_arguments(step, op), "cache": cache})
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_sizes_past_the_limits_are_refused_at_once(name):
+    fields = {"num_heads": 16, "index_heads": 64, "topk": 64, "softmax_scale": 0.1}
+    options = {}
+    (fields if name in fields else options)[name] = LIMITS[name] + 1
+    with pytest.raises(md.MLADispatchError, match=f"{name} is .* above the limit"):
+        md.plan(md.ModelSpec(**fields), device=DEVICE, **options)
+
+
+def test_the_workspace_is_bounded_and_never_grows():
+    plan = make_plan(max_tokens=8192, max_context=300_000, score_bytes=8 << 20)
+    held = plan.workspace_bytes
+    assert 4 * 300_000 <= held <= 16 << 20
+    data.poisoned_cache(plan, Shape(strided=True), 2)
+    Step(plan, new=[30, 2, 9], shape=BASE).run()
+    assert plan.workspace_bytes == held
+
+
+@pytest.mark.parametrize("made", [False, True])
+@pytest.mark.parametrize("used", [False, True])
+def test_inference_mode_autograd_and_autocast_do_not_matter(made, used):
+    with torch.inference_mode(made):
+        step = Step(make_plan())
+    if not made:
+        for tensor in step.inputs:
+            tensor.requires_grad_()
+    with torch.inference_mode(used), torch.autocast(DEVICE.type, torch.float16):
+        results = step.run()
+    assert not any(result.requires_grad for result in results)
+    step.verify(results)
