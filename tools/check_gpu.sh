@@ -18,7 +18,8 @@ sys.exit(0 if str(gpu.sm) == sys.argv[1] else f"expected SM{sys.argv[1]}, found 
 PY
 MLA_DISPATCH_DISABLE=flashmla,flashinfer,deepgemm mla-dispatch demo
 
-use_venv test,flashinfer,deepgemm,flashmla
+use_venv test,flashinfer,deepgemm
+pip_install --no-deps sgl-flash-mla==1.0.0 # its extra would replace torch
 mla-dispatch doctor --verify
 mla-dispatch demo
 tools/test.sh

@@ -4,6 +4,7 @@
 # to take torch from when there is no GPU.
 
 CPU_TORCH=2.13.0
+GPU_TORCH=2.11.0 # with its Triton 3.6 and CUDA 13.0, what the kernels ran on
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv
 
@@ -37,6 +38,15 @@ pip_install() {
     python -m pip install -qq --no-compile "$@"
 }
 
+# First, and pinned: left to itself, pip takes the newest CUDA build even where it is offered a CPU one.
+install_torch() {
+    if has_nvidia_gpu; then
+        pip_install "torch==$GPU_TORCH"
+    else
+        pip_install ${CPU_TORCH_INDEX:+--index-url "$CPU_TORCH_INDEX"} "torch==$CPU_TORCH"
+    fi
+}
+
 use_venv() {
     local extras=$1 python stamp pins=()
     if ! venv_is_usable; then
@@ -51,10 +61,7 @@ use_venv() {
         return
     fi
     echo "Installing into $VENV. This takes a minute or more, once." >&2
-    if ! has_nvidia_gpu && ! python -m pip show --quiet torch 2>/dev/null; then
-        # First, and pinned, so that pip takes a CPU build wherever its settings offer one.
-        pip_install ${CPU_TORCH_INDEX:+--index-url "$CPU_TORCH_INDEX"} "torch==$CPU_TORCH"
-    fi
+    python -m pip show --quiet torch 2>/dev/null || install_torch
     if [[ $(python -m pip show torch 2>/dev/null) == *+cpu* ]]; then
         pins=(--constraint "$ROOT/tools/compilers.txt")
     fi

@@ -109,7 +109,8 @@ def _why_unused(rule: Rule, calls: Sequence[Facts], bands: Sequence[Band]) -> Ob
 
 
 def _fewest_unmet(alternatives: Sequence[Conditions], calls: Sequence[Facts]) -> str:
-    return ", ".join(min((unmet(conditions, call) for conditions in alternatives for call in calls), key=len))
+    fewest = min((unmet(conditions, call) for conditions in alternatives for call in calls), key=len)
+    return ", ".join(fewest)
 
 
 def _who_could_serve(op: str, rules: Sequence[Rule], facts: Facts, forced: str | None) -> str | None:

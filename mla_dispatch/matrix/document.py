@@ -1,5 +1,6 @@
 """A YAML file, read strictly, that remembers the line of each value."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -30,9 +31,7 @@ class Document:
             self._root: Node | None = yaml.compose(text, Loader)
             self.data: Any = yaml.load(text, Loader)
         except yaml.MarkedYAMLError as error:
-            line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-            problem = ", ".join(filter(None, (error.context, error.problem)))
-            raise MatrixError(f"{source}{line}: not valid YAML: {problem}") from error
+            raise MatrixError(_syntax_error(error, text, source)) from error
         except yaml.YAMLError as error:
             raise MatrixError(f"{source}: not UTF-8 text: {' '.join(str(error).split())}") from error
         except ValueError as error:  # a scalar that looks like a date, and is not one
@@ -52,6 +51,16 @@ class Document:
             else:
                 break
         return line + 1
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: bytes, source: str) -> str:
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    lines = text.decode(json.detect_encoding(text), errors="replace").splitlines()
+    line = error.problem_mark.line if error.problem_mark else len(lines)
+    if line >= len(lines):
+        return f"{source}: not valid YAML: {problem}"
+    # Escaped, because the culprit is often invisible: a tab, or a no-break space.
+    return f"{source}:{line + 1}: not valid YAML: {problem}, in {lines[line][:120]!a}"
 
 
 def _silent_mistakes(node: Node, place: Place, visited: set[int]) -> Iterator[Mistake]:

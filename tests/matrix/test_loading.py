@@ -106,6 +106,7 @@ def test_a_newer_file_asks_for_an_upgrade_whatever_else_it_holds():
         (b"- a list", "is not a capability matrix"),
         (b"version: 1\nops: [unclosed", "not valid YAML"),
         (b"version: 1\n\tops: {}", "m.yaml:2: not valid YAML"),
+        (b"version: 1\n\tops: {}", r"in '\tops: {}'"),
         (b"version: 1\n---\nversion: 1", "single document"),
         (b"version: 2026-13-45", "put that value in quotes"),
         (b"version: !!python/name:os.getcwd", "not valid YAML"),
