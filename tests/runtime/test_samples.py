@@ -1,0 +1,83 @@
+"""The doctor's samples must pass right kernels at any geometry, and catch wrong ones."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mla_dispatch as md
+from mla_dispatch.backends.interface import Binding, bind
+from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.matrix.names import ROUTES
+from mla_dispatch.problem import CacheTraits, Problem
+from mla_dispatch.runtime.samples import Call, Sample
+
+CPU = torch.device("cpu")
+SPEC = md.ModelSpec(num_heads=4, index_heads=8, topk=48, softmax_scale=0.1)
+PLAIN = Problem(SPEC, "fp8_ds_mla", page_size=16)
+WRAPPED = replace(PLAIN, spec=replace(SPEC, rope_dim=0), traits=CacheTraits("arbitrary", True, True))
+
+
+def error_of(problem, route, spoil=lambda kernel: kernel):
+    kernel = bind(f"torch.{ROUTES[route][0]}", Binding(problem, CPU, None, None, Workspace(CPU), False))
+    return Sample(problem, CPU, Call(route, tokens=6, context=133)).run(spoil(kernel))()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("problem", [PLAIN, WRAPPED, Problem(SPEC, "bf16", page_size=1, max_context=3)])
+def test_right_kernels_pass(problem, route):
+    assert error_of(problem, route) < 3e-3
+
+
+def test_an_fp4_cache_is_written_exactly():
+    assert error_of(replace(PLAIN, index_format="fp4"), "write") == 0
+
+
+def test_the_callers_defaults_change_nothing():
+    expected = [error_of(PLAIN, route) for route in ROUTES]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            assert [error_of(PLAIN, route) for route in ROUTES] == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def writes_padding_to_slot_zero(kernel):
+    return lambda *arguments: kernel(*arguments[:-1], arguments[-1].clamp(min=0))
+
+
+def ignores_the_sign_of_weights(kernel):
+    return lambda index, q, weights, *rest: kernel(index, q, weights.abs(), *rest)
+
+
+def picks_the_worst(kernel):
+    return lambda scores, *rest: kernel(-scores, *rest)
+
+
+def gives_lse_in_base_two(kernel):
+    return lambda *arguments: (kernel(*arguments)[0], kernel(*arguments)[1] / math.log(2))
+
+
+def keeps_only_exponents(kernel):
+    def run(kv, *rest):
+        kv = kv.clone()
+        kv[..., 512:528].view(torch.int32).bitwise_and_(0x7F800000)
+        return kernel(kv, *rest)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("route", "spoil"),
+    [
+        ("write", writes_padding_to_slot_zero),
+        ("scores.ragged", ignores_the_sign_of_weights),
+        ("top_k", picks_the_worst),
+        ("attend", gives_lse_in_base_two),
+        ("attend", keeps_only_exponents),
+    ],
+)
+def test_wrong_kernels_are_caught(route, spoil):
+    assert error_of(WRAPPED, route, spoil) > 0.05
