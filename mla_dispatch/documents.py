@@ -1,6 +1,7 @@
 """Reads the JSON files that people hand us: model configs, environments and reports."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,13 @@ def parse_object(text: str | bytes, source: str) -> dict[str, Any]:
         raise ConfigError(f"{source} is empty")
     if text.startswith("version https://git-lfs"):
         raise ConfigError(f"{source} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    if fenced := re.fullmatch(r"```\w*(.*)```", text.strip(), re.DOTALL):  # as copied from a bug report
+        text = fenced[1]
     try:
         document = json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise ConfigError(f"{source} is not valid JSON: {error}, near {near!r}") from error
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid JSON: {error}") from error
     if not isinstance(document, dict):

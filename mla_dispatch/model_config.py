@@ -45,6 +45,12 @@ def spec_fields(source: object, tensor_parallel: int) -> dict[str, Any]:
         if config.get(key) is not None and not isinstance(config[key], str):
             config = _load(config[key], key)
     _require_sparse_mla(config)
+    if "learnable_sink_init" in config:
+        warnings.warn(
+            "this model has attention sinks, and plan.attend has none. Ask it for the LSE, and multiply its output "
+            "by sigmoid(lse - sink)",
+            stacklevel=3,
+        )
 
     rope_dim = _whole_number(config, "qk_rope_head_dim", minimum=0)
     head_dim = _whole_number(config, "qk_nope_head_dim") + rope_dim

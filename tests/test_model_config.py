@@ -69,6 +69,7 @@ def test_a_bad_config_names_its_cause(config, cause):
         (b"", "is empty"),
         (b"[]", "must hold a JSON object"),
         (b'{"a": 1,}', "not valid JSON.*line 1"),
+        (b"// saved by hand\n{}", "near '// saved"),
         (b"\x80\x02\xff", "not valid JSON"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
@@ -108,6 +109,11 @@ def test_a_nested_model_with_no_rope_and_a_pooled_indexer(transformers):
     with pytest.warns(UserWarning, match="pools its keys"):
         spec = md.ModelSpec.from_config(transformers.AutoConfig.for_model("glm5_next"))
     assert spec == md.ModelSpec(num_heads=64, index_heads=32, topk=2176, softmax_scale=1 / 16, rope_dim=0)
+
+
+def test_attention_sinks_are_not_dropped_in_silence(transformers):
+    with pytest.warns(UserWarning, match="attention sinks"):
+        md.ModelSpec.from_config(transformers.AutoConfig.for_model("hy_v4"))
 
 
 @pytest.mark.parametrize(

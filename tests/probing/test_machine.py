@@ -166,6 +166,7 @@ def test_an_environment_round_trips():
     environment = suppose(md.probe("cpu"), 120).with_verdicts(verdict)
     assert md.Environment.from_json(environment.to_json()) == environment
     assert md.Environment.from_json(environment.to_json().encode("utf-16")) == environment
+    assert md.Environment.from_json(f"```json\n{environment.to_json()}\n```\n") == environment
 
 
 @pytest.mark.parametrize(

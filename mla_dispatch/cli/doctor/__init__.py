@@ -15,10 +15,11 @@ from mla_dispatch.cli.doctor.render import render
 from mla_dispatch.cli.doctor.report import Recording, Report, read_recording
 from mla_dispatch.cli.doctor.verify import verify
 from mla_dispatch.errors import ConfigError
+from mla_dispatch.integrations import vllm
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe_without, with_idle_gpus_noted
 from mla_dispatch.probing.supposing import parse_architecture, suppose
-from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime.deciding import decide_request
 
 EXIT_NOT_READY = 1
 VERIFY_SECONDS = 300  # a vendor's first call may compile for minutes
@@ -80,12 +81,12 @@ def _examine(args: argparse.Namespace, question: Question) -> Report:
     if args.verify:
         environment, outcomes = verify(request, environment, question.traits, device, args.timeout)
     decision = decide_request(request, environment, question.traits)
-    return Report(question, request, decision, None, outcomes)
+    return Report(question, request, decision, vllm.status(), outcomes)
 
 
 def _replay(args: argparse.Namespace, recording: Recording) -> Report:
     question = ask(args, recording.question)
-    request: Request = replace(question.request(args.matrix), stored_tuning=False)
+    request = replace(question.request(args.matrix), stored_tuning=False)
     if recording.question and recording.question.has_shape_of(question):
         request = replace(request, options=replace(request.options, tuning=recording.tuning))
     decision = decide_request(request, recording.environment, question.traits)

@@ -35,7 +35,7 @@ def render(report: Report) -> None:
     _section(console, "Libraries", _libraries(report))
     _section(console, "Plan", _plan(report))
     _section(console, "Kernels", _kernels(report))
-    _section(console, "Passed over", ((entry.op, entry.rule, entry.reason) for entry in decision.rejected))
+    _section(console, "Passed over", _passed_over(report))
     _section(console, "Against the reference", ((o.rule, OUTCOMES[o.passed], o.detail) for o in report.outcomes or ()))
     _fixes(report, console)
     for warning in report.warnings:
@@ -132,6 +132,13 @@ def _kernels(report: Report) -> Iterator[Row]:
         yield route, tokens, Text(rule.id, "yellow" if rule.backend == LAST_RESORT else "cyan"), checked
     for op in decision.unserved:
         yield op, "", Text("none", "bold red"), ""
+
+
+def _passed_over(report: Report) -> Iterator[Row]:
+    """What could be fixed stands out from what is only another GPU's rule, or a slower one."""
+    for entry in report.decision.rejected:
+        style = "yellow" if entry.fix else "" if entry.op in report.decision.unserved else "dim"
+        yield entry.op, Text(entry.rule, style), Text(entry.reason, style)
 
 
 def _fixes(report: Report, console: Console) -> None:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from mla_dispatch.cli.doctor.child import Job
 from mla_dispatch.cli.doctor.supervisor import Supervisor
 from mla_dispatch.matrix.decision import Candidate, Decision
-from mla_dispatch.matrix.names import ROUTES, VENDORS
+from mla_dispatch.matrix.names import ROUTES
 from mla_dispatch.probing.environment import Environment, Verdict
 from mla_dispatch.probing.verdicts import store_verdict
 from mla_dispatch.problem import CacheTraits
@@ -21,9 +21,6 @@ from mla_dispatch.runtime.trial import GLUE_BACKEND, nearest_call, shape_of
 GPU_TOKENS = (4, 72)  # either side of where kernels switch from split rows to whole ones
 CPU_TOKENS = (4,)
 MAX_ERROR = 5e-3
-# Some vendor kernels round the query and the probabilities to FP8, which costs a few percent. Where nobody has
-# measured one, only an error beyond that is called a failure.
-MAX_UNMEASURED_ERROR = 6e-2
 
 
 @dataclass(frozen=True)
@@ -85,13 +82,10 @@ def _jobs(decision: Decision, device: torch.device) -> list[Job]:
                 if call := nearest_call(decision.problem, candidate, route, tokens, context):
                     candidates[candidate.rule.id] = candidate
                     calls.setdefault(candidate.rule.id, {})[call] = None
-    jobs = [Job(decision, c, device, tuple(calls[rule]), _max_error(decision, c)) for rule, c in candidates.items()]
+    jobs = [
+        Job(decision, c, device, tuple(calls[rule]), c.rule.tolerance or MAX_ERROR) for rule, c in candidates.items()
+    ]
     return sorted(jobs, key=lambda job: job.candidate.rule.backend != GLUE_BACKEND)
-
-
-def _max_error(decision: Decision, candidate: Candidate) -> float:
-    rule = candidate.rule
-    return MAX_UNMEASURED_ERROR if rule.backend in VENDORS and rule.checked_on(decision.sm) != "ran" else MAX_ERROR
 
 
 def _progress() -> Progress:
