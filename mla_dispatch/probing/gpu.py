@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
 
@@ -63,7 +64,7 @@ def why_no_gpu(driver: Driver) -> str:
 @functools.cache
 def read_gpu(index: int) -> Gpu:
     """Sizes come from CUDA, which alone knows a MIG instance's share. Starts no context on the device."""
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack some fields
     uuid = str(properties.uuid).removeprefix("GPU-").removeprefix("MIG-")
     card = find_card(uuid)
     return Gpu(

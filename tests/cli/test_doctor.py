@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.cli import doctor, main
+from mla_dispatch.cli import COMMANDS, doctor, main
 from mla_dispatch.matrix.loading import default_path
 from mla_dispatch.matrix.names import OPS
 from mla_dispatch.model_config import PRESETS
@@ -114,6 +114,17 @@ def test_exit_codes(run):
 def test_bad_input_gets_one_line(run, arguments, cause):
     [line] = run(*arguments, status=2).splitlines()
     assert cause in line
+
+
+def test_a_models_caveats_are_in_the_report(run, model):
+    [warning] = run("--model", save(model, {**SMALL, "index_kpool": 4}), "--device", "cpu", "--json")["warnings"]
+    assert "pools its keys" in warning
+
+
+def test_help_lists_every_command(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert {*COMMANDS} <= {*capsys.readouterr().out.split()}
 
 
 def test_what_a_library_prints_stays_out_of_the_json(run, monkeypatch):

@@ -1,6 +1,8 @@
 """What the doctor is asked: a model and the options of `plan`, in a form that a report can carry."""
 
 import argparse
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +36,7 @@ class Question(Record):
     scales: Scales = "pow2"
     backends: dict[str, str] = Field(default_factory=dict)
     disabled: dict[str, str] = Field(default_factory=dict)  # backend -> what disabled it
+    caveats: tuple[str, ...] = ()  # what the model does that mla-dispatch does not
 
     @property
     def traits(self) -> CacheTraits:
@@ -67,21 +70,23 @@ def ask(args: argparse.Namespace, recorded: Question | None = None) -> Question:
         model, spec = recorded.model, _shard_again(recorded, tp)
     else:
         model = DEFAULT_MODEL if args.model is None else args.model
-        spec = ModelSpec.from_config(model, tp)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            spec = ModelSpec.from_config(model, tp)
+        fields["caveats"] = tuple(str(warning.message) for warning in caught)
     options = Options.from_arguments(_forced(args.backend or ()), ",".join(args.disable or ()))
     disabled = {name: origin.replace("disable=", "--disable") for name, origin in options.disabled.items()}
     fields |= {
         "backends": {**fields.get("backends", {}), **options.forced},
         "disabled": {**disabled, **fields.get("disabled", {})},
     }
-    return Question(**fields | {"model": model, "tp": tp, "spec": spec})
+    return Question.model_validate(fields | {"model": model, "tp": tp, "spec": spec})
 
 
 def _shard_again(recorded: Question, tp: int) -> ModelSpec:
     return replace(recorded.spec, num_heads=heads_per_rank(recorded.spec.num_heads * recorded.tp, tp))
 
 
-def _forced(arguments: list[str] | tuple[()]) -> dict[str, str]:
+def _forced(arguments: Sequence[str]) -> dict[str, str]:
     forced = {}
     for pair in (pair for argument in arguments for pair in argument.split(",")):
         op, equals, backend = pair.partition("=")

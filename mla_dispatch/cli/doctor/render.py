@@ -29,7 +29,7 @@ def render(report: Report) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:  # in a file or a pipe, a reason stays on one line where grep can find it
         console.width = UNWRAPPED
-    decision, environment = report.decision, report.decision.environment
+    environment = report.decision.environment
     origin = " (supposed)" if environment.supposed else " (recorded)" if report.recording else ""
     _section(console, f"Machine{origin}", _machine(environment))
     _section(console, "Libraries", _libraries(report))

@@ -97,6 +97,7 @@ class Report:
 
     def _other_warnings(self) -> Iterator[str]:
         decision, recording = self.decision, self.recording
+        yield from self.question.caveats
         if decision.environment.gpu and decision.falls_back("scores"):
             yield "scores runs on the torch indexer, which is many times slower and turns CUDA graphs off"
         if recording and recording.matrix_digest not in (None, self._matrix_digest()):
