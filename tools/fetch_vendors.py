@@ -68,7 +68,15 @@ def fetch(name: str) -> None:
 
 
 def unpack(release: Release, scratch: Path, site: Path) -> None:
-    pip("download", "--no-deps", "--only-binary=:all:", "--dest", scratch, release.requirement)
+    pip("download", "--no-deps", "--prefer-binary", "--dest", scratch, release.requirement)
+    for source in scratch.glob("*.tar.gz"):  # PyPI's deep-gemm: pure Python, whose build fails for a missing folder
+        shutil.unpack_archive(source, scratch, filter="data")
+        name = source.name.removesuffix(".tar.gz")
+        package = name.partition("-")[0]
+        shutil.copytree(scratch / name / package, site / package)
+        (site / f"{name}.dist-info").mkdir()
+        shutil.copy(scratch / name / "PKG-INFO", site / f"{name}.dist-info" / "METADATA")
+        return
     with zipfile.ZipFile(next(scratch.glob("*.whl"))) as wheel:
         paths = [path for path in wheel.namelist() if path.startswith(release.keep)]
         wheel.extractall(site, [path for path in paths if not path.startswith(release.drop)])

@@ -1,12 +1,12 @@
 """FlashInfer's sparse decode. One function hides two kernels, with different caches and different rules."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mla_dispatch.backends.interface import Attend, Binding
+from mla_dispatch.backends.packing import Packer, TritonPacker
 from mla_dispatch.backends.padding import in_blocks, pad_heads, padded_heads, round_up, vendor_module
 
 DECODE = "mla.trtllm_batch_decode_with_kv_cache_mla"
@@ -57,7 +57,7 @@ def trtllm_decode(binding: Binding) -> Attend:
 
 def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any], guard: bool) -> Attend:
     decode, spec = vendor_module(binding).mla.trtllm_batch_decode_with_kv_cache_mla, binding.problem.spec
-    glue = import_module("mla_dispatch.kernels.triton.slots" if binding.use_triton else "mla_dispatch.backends.packing")
+    packer = (TritonPacker if binding.use_triton else Packer)(binding, width, guard)
 
     def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         heads, query = q.shape[1], pad_heads(q.detach(), HEADS)
@@ -66,7 +66,7 @@ def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any
             result = q.new_empty((*query.shape[:2], spec.kv_lora_rank))
         lse = q.new_empty(query.shape[:2], dtype=torch.float32) if want_lse else None
         with binding.workspace:
-            packed, counts, lengths, saved = glue.pack(kv, slots, width, guard)
+            packed = packer.pack(kv, slots)
             try:
                 # Each token is a request of its own: with more to a request, the packed kernel ignores seq_lens.
                 decode(
@@ -75,8 +75,8 @@ def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any
                     qk_nope_head_dim=QK_NOPE_HEAD_DIM,
                     kv_lora_rank=spec.kv_lora_rank,
                     qk_rope_head_dim=spec.rope_dim,
-                    block_tables=packed.unsqueeze(1),
-                    seq_lens=lengths,
+                    block_tables=packed.slots.unsqueeze(1),
+                    seq_lens=packed.lengths,
                     max_seq_len=width,
                     sparse_mla_top_k=width,
                     out=result.unsqueeze(1),
@@ -87,7 +87,7 @@ def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any
                     **options,
                 )
             finally:
-                glue.finish(kv, result, lse, counts, saved, guard)
+                packer.finish(kv, packed, result, lse)
         if result is not out:
             result = result[:, :heads]
         return result, None if lse is None else lse[:, :heads]

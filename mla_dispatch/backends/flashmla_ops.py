@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from mla_dispatch.backends.interface import Attend, Binding
-from mla_dispatch.backends.padding import in_blocks, pad_heads, round_up, slot_cleaner, vendor_module
+from mla_dispatch.backends.packing import slot_cleaner
+from mla_dispatch.backends.padding import in_blocks, pad_heads, round_up, vendor_module
 
 HEADS = (64, 128)
 DECODE_TOPK_MULTIPLE = 64
@@ -27,14 +28,13 @@ def _empty_rows_to_minus_infinity(lse: Tensor) -> Tensor:
 def sparse_decode(binding: Binding) -> Attend:
     flash_mla, spec = vendor_module(binding), binding.problem.spec
     options = _legacy_option(binding, "flash_mla_with_kvcache")
-    # It skips exactly -1, and follows any other slot out of the cache.
     clean = slot_cleaner(binding, round_up(spec.topk, DECODE_TOPK_MULTIPLE))
     # Without topk_length a schedule depends on the shape alone, so it never goes stale. Graphs point into these.
     schedules: dict[torch.Size, Any] = {}
 
     def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         heads, query = q.shape[1], pad_heads(q, HEADS).unsqueeze(1)
-        indices = clean(slots, kv.shape[0] * kv.shape[1]).unsqueeze(1)
+        indices = clean(kv, slots).unsqueeze(1)
         with binding.workspace:  # another stream may be filling the schedule
             schedule = schedules.get(query.shape) or flash_mla.get_mla_metadata()[0]
             result, lse = flash_mla.flash_mla_with_kvcache(

@@ -1,6 +1,6 @@
 """Brings arguments to the few shapes that vendor kernels take, and their results back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -35,21 +35,6 @@ def pad_heads(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
         return tensor
     plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
     return torch.nn.functional.pad(plain, (0, 0) * (tensor.dim() - 2) + (0, missing)).view(tensor.dtype)
-
-
-def slot_cleaner(binding: Binding, width: int) -> Callable[[Tensor, int], Tensor]:
-    """(slots, slots in the cache) -> rows of `width` in which whatever is not in the cache is -1."""
-    if binding.use_triton:
-        from mla_dispatch.kernels.triton.slots import clean_slots
-
-        return lambda slots, capacity: clean_slots(slots, capacity, width)
-
-    def clean(slots: Tensor, capacity: int) -> Tensor:
-        slots = slots.masked_fill(slots >= capacity, -1).clamp_(min=-1)
-        missing = width - slots.shape[1]
-        return torch.nn.functional.pad(slots, (0, missing), value=-1) if missing else slots
-
-    return clean
 
 
 def in_blocks(kernel: Attend, most_tokens: int, most_heads: int) -> Attend:

@@ -1,0 +1,113 @@
+"""Which vendor kernel each recorded set of real wheels gets on each GPU, and why the others are passed over."""
+
+import pytest
+
+import mla_dispatch as md
+from mla_dispatch.matrix.names import VENDORS
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.probing.supposing import suppose
+from mla_dispatch.problem import CacheTraits
+from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from tests.contract.releases import RECORDS
+from tests.vendors.cases import spec_of
+
+
+def decide(name, sm, dtype="auto", *, forced=None, traits=None, torch="2.13.0", nvcc="13.0", spec=None, **options):
+    environment = suppose(md.Environment.from_json((RECORDS / f"{name}.json").read_text()), sm)
+    toolchain = environment.toolchain.model_copy(update={"torch": torch, "nvcc": nvcc})
+    options = {"max_tokens": 4096, **options}
+    request = Request(spec or spec_of(128), Options.from_arguments(forced, (), False), dtype, **options)
+    return decide_request(request, environment.model_copy(update={"toolchain": toolchain}), traits)
+
+
+def vendor_for(decision, route):
+    used = {band.candidate.library.module for band in decision.routes[route] if band.rule.backend in VENDORS}
+    return used.pop() if used else None
+
+
+def rejection(decision, rule):
+    return next(entry for entry in decision.rejected if entry.rule == rule)
+
+
+def on(sms, *row):
+    return [pytest.param(sm, *row, marks=pytest.mark.sm(sm)) for sm in sms]
+
+
+HOPPER, DATACENTER, WORKSTATION = (90,), (100, 103), (120, 121)
+VLLM_GEMM, VLLM_MLA = "vllm.third_party.deep_gemm", "vllm.third_party.flashmla.flash_mla_interface"
+
+
+@pytest.mark.parametrize(
+    ("sm", "name", "fp8_scores", "fp4_scores", "fp8_attend", "bf16_attend"),
+    [
+        *on(HOPPER + DATACENTER + WORKSTATION, "no-vendors", None, None, None, None),
+        *on(HOPPER + WORKSTATION, "flashinfer-0.6.13", None, None, None, None),
+        *on(DATACENTER, "flashinfer-0.6.13", None, None, None, "flashinfer"),
+        *on(HOPPER, "flashinfer-0.6.14", "deep_gemm", None, None, None),
+        *on(DATACENTER, "flashinfer-0.6.14", "deep_gemm", "deep_gemm", None, "flashinfer"),
+        *on(WORKSTATION, "flashinfer-0.6.14", "deep_gemm", "deep_gemm", "flashinfer", None),
+        *on(HOPPER, "flashinfer-0.6.18", "deep_gemm", None, "flash_mla", "flash_mla"),
+        *on(DATACENTER, "flashinfer-0.6.18", "deep_gemm", "deep_gemm", "flash_mla", "flashinfer"),
+        *on(WORKSTATION, "flashinfer-0.6.18", None, None, "flashinfer", None),
+        *on(HOPPER, "flashinfer-0.7.8", "deep_gemm", None, "flash_mla", "flash_mla"),
+        *on(DATACENTER, "flashinfer-0.7.8", None, None, "flash_mla", "flashinfer"),
+        *on(WORKSTATION, "flashinfer-0.7.8", "deep_gemm", "deep_gemm", "flashinfer", None),
+        *on(HOPPER, "vllm-0.35", VLLM_GEMM, None, VLLM_MLA, VLLM_MLA),
+        *on(DATACENTER, "vllm-0.35", None, VLLM_GEMM, VLLM_MLA, VLLM_MLA),
+        *on(WORKSTATION, "vllm-0.35", VLLM_GEMM, VLLM_GEMM, None, None),
+    ],
+)
+def test_the_vendor_that_runs(sm, name, fp8_scores, fp4_scores, fp8_attend, bf16_attend):
+    fp8, fp4 = decide(name, sm, "fp8"), decide(name, sm, index_cache_dtype="fp4")
+    assert vendor_for(fp8, "scores") == fp8_scores
+    assert vendor_for(fp8, "attend") == fp8_attend
+    assert vendor_for(decide(name, sm, "bf16"), "attend") == bf16_attend
+    assert vendor_for(fp4, "scores") == fp4_scores
+    assert fp8.cudagraph
+    if fp4_scores is None:
+        with pytest.raises(md.MLADispatchError, match=r"(?s)no kernel can run scores.*deepgemm-fp4"):
+            require_served(fp4)
+
+
+@pytest.mark.parametrize(
+    ("sm", "name", "rule", "reason"),
+    [
+        *on(WORKSTATION, "no-vendors", "flashinfer-sm120", "flashinfer is not installed"),
+        *on(WORKSTATION, "flashinfer-0.6.13", "flashinfer-sm120", "does not take kv_scale_format (added in 0.6.14)"),
+        *on(WORKSTATION, "flashinfer-0.6.13", "deepgemm-sm120", "deep-gemm 1.0.0 is unsupported: it has no paged MQA"),
+        *on(WORKSTATION, "flashinfer-0.6.18", "deepgemm-sm120", "sgl-deep-gemm 0.1.3 lacks sm120_fp8_paged_mqa"),
+        *on(DATACENTER, "flashinfer-0.7.8", "deepgemm-sm100", "lacks fp32_key_scales_on_sm100"),
+    ],
+)
+def test_a_rejection_names_its_cause_and_a_fix(sm, name, rule, reason):
+    found = rejection(decide(name, sm), rule)
+    assert reason in found.reason
+    assert found.fix.startswith("pip install")
+
+
+@pytest.mark.sm(120)
+def test_forcing_a_flashinfer_without_kv_scale_format_raises():
+    with pytest.raises(md.MLADispatchError, match=r"kv_scale_format \(added in 0\.6\.14\)"):
+        require_served(decide("flashinfer-0.6.13", 120, forced={"attend": "flashinfer"}))
+
+
+@pytest.mark.parametrize(("sm", "vendor"), [*on(HOPPER + DATACENTER, None), *on(WORKSTATION, "flashinfer")])
+def test_arbitrary_scales_reach_only_a_reader_that_keeps_them(sm, vendor):
+    assert vendor_for(decide("flashinfer-0.7.8", sm, "fp8", traits=CacheTraits("arbitrary")), "attend") == vendor
+
+
+@pytest.mark.sm(120)
+@pytest.mark.parametrize("options", [{"spec": spec_of(topk=2176)}, {"spec": spec_of(rope_dim=0)}, {"page_size": 16}])
+def test_shapes_that_flashinfer_cannot_take_are_routed_on(options):
+    assert vendor_for(require_served(decide("flashinfer-0.6.14", 120, **options)), "attend") is None
+
+
+def test_a_known_bad_build_is_passed_over_only_under_the_torch_that_breaks_it():
+    found = rejection(decide("flashinfer-0.6.14", 90, torch="2.11.0+cu130"), "deepgemm-sm90")
+    assert "known-bad" in found.reason
+    assert vendor_for(decide("flashinfer-0.6.14", 90, torch="2.13.0"), "scores") == "deep_gemm"
+
+
+@pytest.mark.parametrize("nvcc", [None, "11.8"])
+def test_deepgemm_needs_nvcc(nvcc):
+    assert "nvcc" in rejection(decide("flashinfer-0.6.18", 90, nvcc=nvcc), "deepgemm-sm90").reason
