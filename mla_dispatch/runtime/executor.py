@@ -45,7 +45,8 @@ class Executor:
         self._workspace = workspace
         row = _score_stride(problem.max_pages * problem.page_size)
         rows = max(1, min(problem.max_tokens, score_bytes // (4 * row)))
-        self._score_buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
+        with torch.inference_mode(False):
+            self._score_buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
 
     def rows_per_piece(self, pages: int) -> int:
         """How many tokens `select` scores at once, for a block table this wide."""

@@ -1,5 +1,6 @@
 """A plan: the four ops, with their arguments checked, on the kernels that were chosen for them."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mla_dispatch.backends.workspace import Workspace
-from mla_dispatch.errors import CaptureError, InputError, require_positive_int
+from mla_dispatch.errors import CaptureError, FallbackWarning, InputError, require_positive_int
 from mla_dispatch.formats import Scales
 from mla_dispatch.inputs import cache as caches
 from mla_dispatch.inputs.arguments import expect, expect_rows, refuse
@@ -21,6 +22,7 @@ from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.checking import NO_CAPTURE_REASON, CheckingExecutor, checking_requested
 from mla_dispatch.runtime.compiled import TracedOps
 from mla_dispatch.runtime.executor import Executor
+from mla_dispatch.runtime.routing import describe_rerouting
 from mla_dispatch.runtime.warmup import CacheLayout, Warmup
 
 BF16 = (torch.bfloat16,)
@@ -63,7 +65,7 @@ class Plan:
     @property
     def cudagraph(self) -> bool:
         """Whether decode steps of this plan may be captured."""
-        return self._no_graph_reason is None and all(e.kernels.decision.cudagraph for e in self._executors.values())
+        return self._no_graph_reason is None and all(decision.cudagraph for decision in self._decisions())
 
     @property
     def workspace_bytes(self) -> int:
@@ -77,7 +79,8 @@ class Plan:
     def explain(self) -> str:
         """What runs, what was passed over and why, and what to install to do better."""
         graphs = "yes" if self.cudagraph else f"no ({self._no_graph_reason})" if self._no_graph_reason else "no"
-        return f"{explain(self._decision)}\n\nCUDA graphs: {graphs}"
+        rerouted = [line for decision in self._decisions() for line in describe_rerouting(self._decision, decision)]
+        return "\n".join([explain(self._decision), "", *rerouted, f"CUDA graphs: {graphs}"])
 
     def allocate_cache(self, num_pages: int, *, index: bool = True) -> Cache:
         """One layer's zeroed caches. A layer that reuses another's selection needs no `index`."""
@@ -211,11 +214,24 @@ class Plan:
             raise InputError(f"cache must come from allocate_cache or wrap_cache, got {type(cache).__name__}")
         if cache.geometry != self._geometry:
             raise InputError(f"cache must be {self._geometry}, as this plan is, got {cache.geometry}")
-        executor = self._executors.get(cache.traits)
-        if executor is None:
-            executor = self._executor_class(self._decide(cache.traits), self.device, self._workspace, self._score_bytes)
-            self._executors[cache.traits] = executor
-        return executor
+        return self._executors.get(cache.traits) or self._add_executor(cache.traits)
+
+    def _add_executor(self, traits: CacheTraits) -> Executor:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise CaptureError("this plan has not yet chosen kernels for such a cache; wrap one before capture")
+        decision = self._decide(traits)
+        if decision.falls_back("scores") and not self._decision.falls_back("scores"):
+            warnings.warn(
+                "this wrapped cache needs the slow torch FP8 indexer, which turns plan.cudagraph off, because:\n"
+                + decision.reasons("scores"),
+                FallbackWarning,
+                stacklevel=4,
+            )
+        executor = self._executor_class(decision, self.device, self._workspace, self._score_bytes)
+        return self._executors.setdefault(traits, executor)
+
+    def _decisions(self) -> list[Decision]:
+        return [executor.kernels.decision for executor in list(self._executors.values())]
 
     def _count(self, name: str, tokens: int) -> int:
         if tokens > self.max_tokens:

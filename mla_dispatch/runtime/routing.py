@@ -9,6 +9,7 @@ from mla_dispatch.backends.interface import Binding, bind
 from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.errors import CaptureError
 from mla_dispatch.matrix.decision import Candidate, Decision
+from mla_dispatch.matrix.explain import chosen_kernels
 
 Kernel = Callable[..., Any]
 
@@ -29,6 +30,17 @@ def bind_candidate(decision: Decision, candidate: Candidate, device: torch.devic
         return kernel(*arguments)
 
     return eager_only
+
+
+def describe_rerouting(usual: Decision, wrapped: Decision) -> list[str]:
+    """A line for each kernel that a wrapped cache takes in place of the usual one."""
+    scales, strided, padded = wrapped.problem.traits
+    traits = ", ".join([f"{scales} scales", *["strided pages"] * strided, *["padded rows"] * padded])
+    return [
+        f"A wrapped cache ({traits}) runs {route}, {tokens}, on {band.rule.backend}, rule {band.rule.id}"
+        for route, tokens, band in chosen_kernels(wrapped)
+        if wrapped.routes[route] != usual.routes[route]
+    ]
 
 
 def _by_tokens(bands: Sequence[tuple[int | None, Kernel]]) -> Callable[[int], Kernel]:

@@ -39,11 +39,11 @@ class Warmup:
 
     def run(self, max_next_n: int) -> None:
         counts = self._token_counts()
-        for tokens in counts:
-            if self._compiles("write"):
-                self._write(tokens)
-            if self._compiles("attend"):
-                self._attend(tokens)
+        # Torch's ops compile nothing, but a first call starts cuBLAS, which cannot start under capture.
+        for tokens in counts if self._compiles("write") else [1]:
+            self._write(tokens)
+        for tokens in counts if self._compiles("attend") else [1]:
+            self._attend(tokens)
         if self._compiles("scores") or self._compiles("top_k"):
             for batch in self._batches(counts, max_next_n):
                 self._select(batch)

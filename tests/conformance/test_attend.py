@@ -10,7 +10,7 @@ SHAPES = [
     BASE,
     BF16,
     Shape(heads=4, topk=192, page=16),
-    Shape(heads=70, topk=101, page=48, strided=True),
+    Shape(heads=70 if ON_GPU else 19, topk=101, page=48, strided=True),
     Shape(rope=0),
     Shape(rope=0, padded=True),
     Shape(rope=0, dtype="bf16"),

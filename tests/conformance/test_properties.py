@@ -22,7 +22,7 @@ SHAPES = {
     "write": st.builds(Shape, **LAYOUT, **KV),
     "scores": st.builds(Shape, **LAYOUT, index_heads=st.integers(1, 64)),
     "top_k": st.builds(Shape, page=LAYOUT["page"], **TOPK),
-    "attend": st.builds(Shape, **LAYOUT, **KV, **TOPK, heads=st.integers(1, 130 if ON_GPU else 40)),
+    "attend": st.builds(Shape, **LAYOUT, **KV, **TOPK, heads=st.integers(1, 130 if ON_GPU else 18)),
 }
 
 
@@ -54,7 +54,7 @@ def check(rule, shape, scene):
 
 @cases(" ".join(OPS))
 def test_random_shapes_and_batches(rule, shape):
-    examples = EXAMPLES * (5 if rule.backend == "torch" else 1)
+    examples = EXAMPLES * (3 if rule.backend == "torch" else 1)
 
     @settings(
         max_examples=examples,

@@ -1,7 +1,10 @@
 import pytest
 import torch
+import yaml
 
 import mla_dispatch as md
+from mla_dispatch.errors import FallbackWarning
+from mla_dispatch.matrix.loading import default_path
 from tests.conformance.rules import DEVICE, Shape
 from tests.runtime.steps import make_plan
 
@@ -79,3 +82,22 @@ def test_bad_options_are_refused(plan):
         plan.allocate_cache(0)
     with pytest.raises(md.MLADispatchError, match="limit of 2,147,483,647 slots"):
         plan.allocate_cache(2**25)
+
+
+def test_a_wrapped_cache_is_routed_by_its_own_traits(tmp_path):
+    pytest.importorskip("triton")
+    matrix = yaml.safe_load(default_path().read_text())
+    first, last = (
+        next(rule for rule in matrix["ops"]["scores"] if rule["id"] == f"{name}-scores") for name in ("triton", "torch")
+    )
+    first.update(cpu="always", when={"strided_pages": {"in": [False]}})
+    first.pop("fastest_when", None)
+    matrix["ops"]["scores"] = [first, last]
+    (tmp_path / "matrix.yaml").write_text(yaml.safe_dump(matrix))
+    plan = make_plan(matrix=tmp_path / "matrix.yaml")
+    plan.wrap_cache(None, zeros(4, 64, 132))
+    assert "A wrapped cache" not in plan.explain()
+    with pytest.warns(FallbackWarning, match="strided_pages"):
+        plan.wrap_cache(None, zeros(4, 64, 132)[::2])
+    assert "A wrapped cache (pow2 scales, strided pages) runs scores, any tokens, on torch" in plan.explain()
+    assert not plan.cudagraph

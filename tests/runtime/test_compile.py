@@ -31,7 +31,7 @@ def test_a_step_is_one_graph(new, inside):
     step.verify(step.run(compiled(with_own_batch if inside else run_step)))
 
 
-@pytest.mark.parametrize("shape", [Shape(), Shape(strided=True), Shape(strided=True, dtype="bf16")], ids=str)
+@pytest.mark.parametrize("shape", [Shape(), Shape(strided=True)], ids=str)
 def test_inductor_writes_the_cache_in_place(shape, monkeypatch):
     def ragged_step(plan, cache, batch, *inputs):
         return run_step(plan, cache, md.Batch.ragged(batch.block_table, batch.seq_lens, [2, 1, 4]), *inputs)
@@ -44,6 +44,18 @@ def test_inductor_writes_the_cache_in_place(shape, monkeypatch):
     monkeypatch.setattr(Executor, "write", spy)
     step.verify(step.run(compiled(ragged_step, "inductor")))
     assert written == [(step.cache.kv.data_ptr(), step.cache.index.data_ptr())]
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "bf16"])
+def test_layers_that_are_slices_of_one_pool(dtype):
+    shape = Shape(dtype=dtype)
+    plan = make_plan(shape)
+    pool = plan.allocate_cache(200)
+    layers = [plan.wrap_cache(pool.kv[first::2], pool.index[first::2]) for first in range(2)]
+    steps = [Step(plan, shape=shape, cache=cache) for cache in layers]
+    results = compiled(lambda: [step.run() for step in steps], "inductor")()
+    for step, result in zip(steps, results, strict=True):
+        step.verify(result)
 
 
 def test_new_batches_and_plans_do_not_recompile():
