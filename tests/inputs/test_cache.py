@@ -1,10 +1,10 @@
 import pytest
 import torch
-import yaml
 
 import mla_dispatch as md
 from mla_dispatch.errors import FallbackWarning
-from mla_dispatch.matrix.loading import default_path
+from mla_dispatch.matrix.options import Options
+from mla_dispatch.runtime.deciding import Request, decide_request
 from tests.conformance.rules import DEVICE, Shape
 from tests.runtime.steps import make_plan
 
@@ -84,20 +84,16 @@ def test_bad_options_are_refused(plan):
         plan.allocate_cache(2**25)
 
 
-def test_a_wrapped_cache_is_routed_by_its_own_traits(tmp_path):
+def test_a_wrapped_cache_is_routed_by_its_own_traits():
+    def decide(traits):
+        options = Options(forced={"scores": "torch" if traits.strided_pages else "triton"})
+        return decide_request(Request(Shape().spec, options, "fp8"), md.probe(DEVICE), traits)
+
     pytest.importorskip("triton")
-    matrix = yaml.safe_load(default_path().read_text())
-    first, last = (
-        next(rule for rule in matrix["ops"]["scores"] if rule["id"] == f"{name}-scores") for name in ("triton", "torch")
-    )
-    first.update(cpu="always", when={"strided_pages": {"in": [False]}})
-    first.pop("fastest_when", None)
-    matrix["ops"]["scores"] = [first, last]
-    (tmp_path / "matrix.yaml").write_text(yaml.safe_dump(matrix))
-    plan = make_plan(matrix=tmp_path / "matrix.yaml")
+    plan = md.Plan(decide, DEVICE, 1 << 20)
     plan.wrap_cache(None, zeros(4, 64, 132))
     assert "A wrapped cache" not in plan.explain()
-    with pytest.warns(FallbackWarning, match="strided_pages"):
+    with pytest.warns(FallbackWarning, match="this wrapped cache needs"):
         plan.wrap_cache(None, zeros(4, 64, 132)[::2])
     assert "A wrapped cache (pow2 scales, strided pages) runs scores, any tokens, on torch" in plan.explain()
     assert not plan.cudagraph
