@@ -114,7 +114,8 @@ class Layer:
         (picks, out), seconds = _timed(step, self.plan.device)
         seen = reference.visible_lengths(self._lengths, counts)
         for token in torch.linspace(0, len(seen) - 1, TOKENS_CHECKED).long().unique().tolist():
-            self._compare(Inputs(*(tensor[token] for tensor in inputs)), *seen[token], picks[token], out[token])
+            request, visible = seen[token]
+            self._compare(Inputs(*(tensor[token] for tensor in inputs)), request, visible, picks[token], out[token])
         return seconds
 
     def _compare(self, token: Inputs, request: int, visible: int, picks: Tensor, out: Tensor) -> None:
