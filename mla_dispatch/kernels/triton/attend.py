@@ -12,7 +12,7 @@ import triton.language as tl
 
 from mla_dispatch import formats
 from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range
-from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, to_bf16
+from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, to_bf16
 
 TILE = tl.constexpr(formats.LATENT_TILE)
 LATENT = tl.constexpr(4 * formats.LATENT_TILE)
@@ -28,9 +28,9 @@ MERGE_SIGNATURE = "parts:*fp32/16 out:*bf16/16 lse:*fp32 want_lse:i32 splits:i32
 
 
 @triton.jit
-def _load_bf16(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+def _load_rows(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
     pointers = rows.to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, WIDTH)[None, :]
-    return bf16_operand(tl.load(pointers, valid[:, None], 0.0), SM)
+    return load_bf16(pointers, valid[:, None], SM)
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _load_tile(
         values = bf16_operand(from_e4m3(codes, SM), SM)
         scales = tl.load((rows + LATENT + 4 * NUMBER).to(tl.pointer_type(tl.float32)), valid, 0.0)[None, :]
     else:
-        values = _load_bf16(rows + 2 * NUMBER * TILE, valid, TILE, SM)
+        values = _load_rows(rows + 2 * NUMBER * TILE, valid, TILE, SM)
         scales = 1.0
     return values, scales
 
@@ -79,12 +79,12 @@ def attend(
     used, place = head < heads, token * heads + head
 
     query = q + place * (LATENT + ROPE)
-    q0 = _load_bf16(query, used, TILE, SM)
-    q1 = _load_bf16(query + TILE, used, TILE, SM)
-    q2 = _load_bf16(query + 2 * TILE, used, TILE, SM)
-    q3 = _load_bf16(query + 3 * TILE, used, TILE, SM)
+    q0 = _load_rows(query, used, TILE, SM)
+    q1 = _load_rows(query + TILE, used, TILE, SM)
+    q2 = _load_rows(query + 2 * TILE, used, TILE, SM)
+    q3 = _load_rows(query + 3 * TILE, used, TILE, SM)
     if ROPE:
-        q_rope = _load_bf16(query + LATENT, used, ROPE, SM)
+        q_rope = _load_rows(query + LATENT, used, ROPE, SM)
 
     peak = tl.full([BLOCK_HEADS], -INFINITY, tl.float32)
     total = tl.zeros([BLOCK_HEADS], tl.float32)
@@ -103,7 +103,7 @@ def attend(
         k3, s3 = _load_tile(rows, valid, 3, QUANTIZED, SM)
         logits = tl.dot(q0, k0.T) * s0 + tl.dot(q1, k1.T) * s1 + tl.dot(q2, k2.T) * s2 + tl.dot(q3, k3.T) * s3
         if ROPE:
-            logits += tl.dot(q_rope, _load_bf16(rows + ROPE_OFFSET, valid, ROPE, SM).T)
+            logits += tl.dot(q_rope, _load_rows(rows + ROPE_OFFSET, valid, ROPE, SM).T)
         logits = tl.where(valid[None, :], logits * scale_log2, -INFINITY)
 
         new_peak = tl.maximum(peak, tl.max(logits, 1))

@@ -64,6 +64,17 @@ def quantize_index(values: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
+def load_bf16(pointers: tl.tensor, mask: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """Zeros where masked. The interpreter gets fp32, since its own conversions take most of its time."""
+    if SM == 0:
+        bits = tl.load(pointers.to(tl.pointer_type(tl.uint16)), mask, 0).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
+    else:
+        values = tl.load(pointers, mask, 0.0)
+    return values
+
+
+@triton.jit
 def to_bf16(values: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     if SM == 0:
         bits = values.to(tl.uint32, bitcast=True)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mla_dispatch.kernels.triton.common import BATCH, await_inputs, dynamic_range, locate, visible_length
-from mla_dispatch.kernels.triton.numerics import INFINITY, from_e4m3, quantize_index
+from mla_dispatch.kernels.triton.numerics import INFINITY, from_e4m3, load_bf16, quantize_index
 
 SPAN = tl.constexpr(256)
 
@@ -36,7 +36,7 @@ def quantize_query(
     inside = rows < count
     cells = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
     gains = tl.load(weights + rows, inside)
-    codes, scales = quantize_index(tl.load(q + cells, inside[:, None]), SM)
+    codes, scales = quantize_index(load_bf16(q + cells, inside[:, None], SM), SM)
     tl.store(q_out.to(tl.pointer_type(tl.uint8)) + cells, codes, inside[:, None])
     tl.store(weights_out + rows, gains * scales, inside)
 
@@ -122,7 +122,7 @@ def scores(
             gains = tl.load(weights + rows, used, 0.0)
             cells = rows[:, None] * DIM + dims[None, :]
             if QUANTIZE:
-                codes, query_scales = quantize_index(tl.load(q + cells, used[:, None], 0.0), SM)
+                codes, query_scales = quantize_index(load_bf16(q + cells, used[:, None], SM), SM)
                 gains *= query_scales
             else:
                 codes = tl.load(q.to(tl.pointer_type(tl.uint8)) + cells, used[:, None], 0)
@@ -137,7 +137,7 @@ def scores(
                 else:
                     page = tl.load(pages + (positions // PAGE_SIZE).to(tl.int64) * page_step, seen, -1)
                     offsets = positions % PAGE_SIZE
-                cached = tl.broadcast_to((page >= 0) & (page < num_pages), [KEYS])
+                cached = tl.broadcast_to(page, [KEYS]).to(tl.uint32) < num_pages.to(tl.uint32)
                 start = index + page.to(tl.int64) * index_stride
                 keys = tl.load((start + offsets * DIM)[:, None] + dims[None, :], cached[:, None], 0)
                 key_scales = tl.load((start + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32)) + offsets, cached, 0.0)
