@@ -45,6 +45,7 @@ ops:
         rope_dim: {in: [0, 64]}
         index_dim: {in: [128]}
       cudagraph: true
+      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: One launch quantizes and writes both caches.
 
     - id: torch-write
@@ -105,11 +106,11 @@ ops:
         features: [sm100_fp4_paged_mqa]
         nvcc: "12.9"
         install: pip install sgl-deep-gemm==0.1.3
-      when: &deepgemm-fp4
+      when:
         index_format: {in: [fp4]}
         index_dim: {in: [128]}
         index_heads: {max: 64}
-        page_size: {in: [64]}
+        page_size: {in: [32, 64]}
       cudagraph: true
       checked: {100: contract, 103: contract}
       tolerance: 0.25
@@ -123,7 +124,11 @@ ops:
         features: [sm120_fp4_paged_mqa]
         nvcc: "12.9"
         install: *deepgemm-for-sm120
-      when: *deepgemm-fp4
+      when:
+        index_format: {in: [fp4]}
+        index_dim: {in: [128]}
+        index_heads: {max: 64}
+        page_size: {in: [64]}
       cudagraph: true
       checked: {120: contract, 121: contract}
       tolerance: 0.25
@@ -140,6 +145,7 @@ ops:
         index_format: {in: [fp8]}
         index_dim: {in: [128]}
       cudagraph: true
+      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: FP8 paged MQA that quantizes the query itself, and reads a request's keys once for all its tokens.
 
     - id: torch-scores
@@ -173,6 +179,7 @@ ops:
       cpu: interpreter
       needs: {install: pip install triton}
       cudagraph: true
+      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: The portable exact radix select, fused with the page lookup.
 
     - id: torch-top-k
@@ -316,6 +323,7 @@ ops:
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [0, 64]}
       cudagraph: true
+      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: The portable split-row attention. Reads either cache format in place.
 
     - id: torch-attend

@@ -56,7 +56,7 @@ def trtllm_decode(binding: Binding) -> Attend:
 
 
 def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any], guard: bool) -> Attend:
-    decode, spec = vendor_module(binding).mla.trtllm_batch_decode_with_kv_cache_mla, binding.problem.spec
+    decode, spec = vendor_module(binding, ".mla").trtllm_batch_decode_with_kv_cache_mla, binding.problem.spec
     packer = (TritonPacker if binding.use_triton else Packer)(binding, width, guard)
 
     def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from mla_dispatch.backends.interface import Attend, Binding
 
 
-def vendor_module(binding: Binding) -> Any:
+def vendor_module(binding: Binding, submodule: str = "") -> Any:
     assert binding.library is not None
-    return import_module(binding.library.module)
+    return import_module(binding.library.module + submodule)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -4,7 +4,10 @@ import ast
 import inspect
 import re
 from collections.abc import Iterable
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 Symbols = dict[str, tuple[str, ...]]
 
@@ -13,15 +16,21 @@ def from_module(module: object, names: Iterable[str]) -> Symbols:
     """Those of the dotted `names` that the module has."""
     found = {}
     for name in names:
-        value = module
-        for part in name.split("."):
-            value = getattr(value, part, None)
+        submodule, _, function = name.rpartition(".")
+        value = getattr(_submodule(module, submodule) if submodule else module, function, None)
         if callable(value):
             try:
                 found[name] = tuple(inspect.signature(value).parameters)
             except (TypeError, ValueError):
                 found[name] = _from_docstring(value.__doc__ or "")
     return found
+
+
+def _submodule(package: Any, name: str) -> object:
+    """A package need not import its submodules itself."""
+    if not hasattr(package, name) and hasattr(package, "__path__") and find_spec(f"{package.__name__}.{name}"):
+        import_module(f"{package.__name__}.{name}")
+    return getattr(package, name, None)
 
 
 def _from_docstring(text: str) -> tuple[str, ...]:

@@ -126,6 +126,12 @@ def test_a_module_made_in_memory_is_probed(site):
     assert [(library.status, library.version) for library in probe("deepgemm")] == [("ok", "9.1")]
 
 
+def test_a_submodule_that_its_package_does_not_import_is_probed(site):
+    site.write("flashinfer/__init__.py")
+    site.write("flashinfer/mla.py", "def trtllm_batch_decode_with_kv_cache_mla(query, *, kv_scale_format): ...")
+    assert list(probe("flashinfer")[0].symbols.values()) == [("query", "kv_scale_format")]
+
+
 def test_pybind_parameters_are_read_from_the_docstring():
     class Pybind:
         __doc__ = "f(q: tuple[torch.Tensor, torch.Tensor | None], clean_logits: bool = False) -> torch.Tensor\n"

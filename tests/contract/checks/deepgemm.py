@@ -10,6 +10,7 @@ from tests.contract.checks.supposed import SM, SM_COUNT, plan_on
 from tests.vendors.cases import assert_scores, index_query, paged_keys
 
 LENGTHS = [100, 0, 700, 1, -3]
+PAGE_SIZES = (32, 64) if SM // 10 == 10 else (64,)
 
 
 def dequantize(values, scales):
@@ -48,7 +49,8 @@ class Kernels(Extension):
         return SM_COUNT
 
     def get_paged_mqa_logits_metadata(self, lengths, page_size, sm_count, indices=None):
-        assert (lengths.dim(), lengths.dtype, page_size, sm_count) == (2, torch.int32, 64, SM_COUNT)
+        assert (lengths.dim(), lengths.dtype, sm_count) == (2, torch.int32, SM_COUNT)
+        assert page_size in PAGE_SIZES
         assert lengths.is_contiguous()
         assert (indices is not None) == needs_indices()
         self.calls.append(("schedule", len(lengths)))
@@ -64,7 +66,8 @@ class Kernels(Extension):
         assert (indices is not None) == needs_indices()
         assert indices is None or (indices.shape, indices.dtype, next_n) == ((rows,), torch.int32, 1)
         assert next_n in (1, 2)
-        assert (kv.shape[1:], kv.dtype, kv.stride(1)) == ((64, 1, q.shape[3] + 4), torch.uint8, q.shape[3] + 4)
+        assert kv.shape[1] in PAGE_SIZES
+        assert (kv.shape[2:], kv.dtype, kv.stride(1)) == ((1, q.shape[3] + 4), torch.uint8, q.shape[3] + 4)
         assert (len(table), table.stride(1), table.dtype) == (rows, 1, torch.int32)
         assert (lengths.shape, lengths.is_contiguous()) == ((rows, next_n), True)
         assert (schedule[-1, 0], schedule[0, 1]) == (rows, lengths.sum()), "a schedule for other rows or lengths"
@@ -72,7 +75,7 @@ class Kernels(Extension):
         self.calls.append(("paged", rows))
         logits, queries = unscored(q, weights, width), dequantize(q, q_scales).flatten(0, 1)
         for token, length in enumerate(lengths.flatten().tolist()):
-            pages = table[token // next_n, : -(-length // 64)]
+            pages = table[token // next_n, : -(-length // kv.shape[1])]
             if ((pages >= 0) & (pages < len(kv))).all():
                 keys = reference.read_index(kv[:, :, 0], pages)[:length].float()
                 logits[token, :length] = weights[token] @ (queries[token] @ keys.T).relu()
@@ -153,3 +156,8 @@ class TestFp8(Checks):
 
 class TestFp4(Checks):
     index_format = "fp4"
+
+    def test_the_smallest_pages(self):
+        plan = self.plan(page_size=PAGE_SIZES[0])
+        cache, table, seq_lens = paged_keys(plan, LENGTHS)
+        self.check(plan, cache, md.Batch.ragged(table, seq_lens, [3, 1, 50, 1, 0]))

@@ -1,5 +1,6 @@
 """Imports a vendor's package with an object of ours in place of its compiled extension."""
 
+import functools
 import importlib
 import sys
 import types
@@ -19,12 +20,24 @@ class Extension:
     def init(self, *paths):
         pass
 
-    shutdown = init
+    shutdown = set_mlopart_callbacks = init
+
+
+class Namespace:
+    """An extension as torch.ops shows it: each op is callable, and so is its `default` overload."""
+
+    def __init__(self, extension):
+        self._extension = extension
+
+    def __getattr__(self, name):
+        op = functools.partial(getattr(self._extension, name))
+        op.default = op
+        return op
 
 
 def import_with(module, extension, namespaces):
     for namespace in namespaces:
-        setattr(torch.ops, namespace, extension)
+        setattr(torch.ops, namespace, Namespace(extension))
     sys.modules["vllm._flashmla_C"] = types.ModuleType("vllm._flashmla_C")
     with (
         mock.patch("torch.ops.load_library"),
