@@ -40,7 +40,8 @@ class TritonPacker:
     """One launch for all parts. With 61 layers, a launch for each takes longer than the copy over PCIe."""
 
     def __init__(self, parts: Sequence[Tensor], pages: list[int]) -> None:
-        table, offset = [], 0
+        table: list[int] = []
+        offset = 0
         for part in parts:
             size = page_bytes(part)
             table += (part.data_ptr(), part.stride(0) * part.itemsize, size, offset)

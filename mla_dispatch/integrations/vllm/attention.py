@@ -13,7 +13,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.attention.backend import MLAAttentionImpl
 
-from mla_dispatch.errors import ConfigError
+from mla_dispatch.errors import CaptureError, ConfigError
 from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.integrations.vllm.planning import cache_scales, plan_for
 from mla_dispatch.spec import ModelSpec
@@ -73,6 +73,8 @@ class DispatchAttention(MLAAttentionImpl):
             self._show_peak_memory(len(q))
             return
         step, _, index, _ = get_attention_context(cache_name)
+        if step.batch.kind == "ragged" and q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise CaptureError("a graph cannot replay uneven query lengths; use cudagraph_mode FULL_DECODE_ONLY")
         cache, tokens = self._wrapped("index", index), step.batch.num_tokens
         if key is not None:
             self.plan.write(cache, None, None, key[:tokens], step.slot_mapping[:tokens])

@@ -10,6 +10,7 @@ from tests.integrations.vllm import engine as vllm_engine
 from tests.integrations.vllm.checks import check_step, fill_caches
 
 SPECULATIVE = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+GLM = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "index_topk_pattern": "FS"}
 STEPS = {  # seq_lens, query_lens, tokens with padding, the batch's kind
     "decode": ([200, 1, 64, 300], [1, 1, 1, 1], 0, "decode"),
     "decode, padded for a graph": ([65, 130, 0, 0], [1, 1, 0, 0], 4, "decode"),
@@ -39,10 +40,18 @@ def test_layers_interleaved_in_each_block(build, fused):
 
 
 def test_a_glm_layer_without_an_indexer_reuses_the_previous_selection(build):
-    glm = {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "index_topk_pattern": "FS"}
-    engine = fill_caches(build(model=glm, kv_cache_dtype="fp8").allocate_caches())
+    engine = fill_caches(build(model=GLM, kv_cache_dtype="fp8").allocate_caches())
     assert engine.attention[1].indexer is None
     check_step(engine, [150, 70], [1, 4])
+
+
+def test_a_stage_that_starts_without_an_indexer_uses_the_selection_that_it_is_sent(build):
+    first, second = (fill_caches(build(layers=[n], model=GLM, kv_cache_dtype="fp8").allocate_caches()) for n in (0, 1))
+    check_step(first, [150, 70], [1, 4])
+    second.table.copy_(first.table)
+    second.selected.copy_(first.selected)
+    check_step(second, [150, 70], [1, 4])
+    assert second.attention[0].kv_cache.shape[-1] == 656
 
 
 def test_a_draft_layer_follows_the_selection_buffer_that_vllm_gives_it_after_loading(build):
