@@ -52,11 +52,11 @@ class Peers:
 
         def prepare() -> Call:
             writer, scores = plan(), self._paged_scores(work.scores, 1)
-            select, attend = self._selector(work, work.batches), self._flashmla(work.attend)
+            select, attend = self._selector(work, work.batch), self._flashmla(work.attend)
 
             def call(number: int) -> Outputs:
                 work.write_with(writer, number)
-                slots = select(number, scores(number)[0])
+                slots = select(scores(number)[0])
                 return slots, attend(number, slots)
 
             return call
@@ -87,12 +87,12 @@ class Peers:
     def _flashmla(self, work: Attend) -> BareAttend:
         if not work.problem.kv_layout.quantized:
             return self._flashmla_prefill(work)
-        library, spec, kv = self._library("flashmla"), work.spec, work.kv.unsqueeze(2)
+        library, spec, kv = self._library("flashmla"), work.spec, [kv.unsqueeze(2) for kv in work.kv]
         decode = _with_legacy_kernels(library.flash_mla_with_kvcache)
         queries, schedule = _padded_queries(work), library.get_mla_metadata()[0]  # its first call fills the schedule
 
         def attend(number: int, slots: Tensor) -> Tensor:
-            arguments = (queries[number][:, None], kv, None, None, spec.kv_lora_rank, schedule)
+            arguments = (queries[number][:, None], kv[number], None, None, spec.kv_lora_rank, schedule)
             out, _ = decode(*arguments, softmax_scale=spec.softmax_scale, is_fp8_kvcache=True, indices=slots[:, None])
             return out[:, 0]
 
@@ -101,8 +101,9 @@ class Peers:
     def _flashmla_prefill(self, work: Attend) -> BareAttend:
         layout, queries = work.problem.kv_layout, _padded_queries(work)
         forward = _with_legacy_kernels(self._library("flashmla").flash_mla_sparse_fwd)
-        kv = (codec.decode_kv(layout, work.kv).bfloat16() if layout.quantized else work.kv).flatten(0, 1)[:, None]
-        return lambda number, slots: forward(queries[number], kv, slots[:, None], work.spec.softmax_scale)[0]
+        layers = [codec.decode_kv(layout, kv).bfloat16() for kv in work.kv] if layout.quantized else work.kv
+        rows = [kv.flatten(0, 1)[:, None] for kv in layers]
+        return lambda number, slots: forward(queries[number], rows[number], slots[:, None], work.spec.softmax_scale)[0]
 
     def _fa3(self, work: Attend) -> BareAttend:
         """Dense MLA over pages of one token. Its plan holds the slots, so each input set gets a wrapper."""
@@ -111,13 +112,13 @@ class Peers:
         scratch = torch.empty(FA3_WORKSPACE_BYTES, dtype=torch.uint8, device=work.device)
         starts = torch.arange(work.tokens + 1, dtype=torch.int32)
         lengths = torch.full((work.tokens,), spec.topk, dtype=torch.int32)
-        kv = work.kv.flatten(0, 1)[:, None].split(widths, -1)
+        rows = [kv.flatten(0, 1)[:, None].split(widths, -1) for kv in work.kv]
         wrappers = [wrapper_type(scratch, backend="fa3") for _ in work.slots]
         for wrapper, slots in zip(wrappers, work.slots, strict=True):
             tables = (starts, starts * spec.topk, slots.flatten(), lengths)
             wrapper.plan(*tables, spec.num_heads, *widths, 1, False, spec.softmax_scale, torch.bfloat16, torch.bfloat16)
         queries = [q.split(widths, -1) for q in work.q]
-        return lambda number, _: wrappers[number].run(*queries[number], *kv)
+        return lambda number, _: wrappers[number].run(*queries[number], *rows[number])
 
     def _indexers(self, work: Scores, sm: int) -> Iterator[Contender]:
         if work.ragged:
@@ -138,41 +139,40 @@ class Peers:
         groups = -(-work.new_tokens // group)
         places = torch.arange(groups * group, device=work.device).clamp(max=work.new_tokens - 1)
         tokens = (torch.arange(work.requests, device=work.device)[:, None] * work.new_tokens + places).flatten()
-        lengths = work.batches[0].visible(work.context)[tokens].view(-1, group).int()
+        lengths = work.batch.visible(work.context)[tokens].view(-1, group).int()
         schedule = library.get_paged_mqa_logits_metadata(lengths, page_size, library.get_num_sms())
         legacy = hasattr(library, "fp8_paged_mqa_logits")
         logits = library.fp8_paged_mqa_logits if legacy else library.fp8_fp4_paged_mqa_logits
-        calls = []
-        for number, batch in enumerate(work.batches):
+        table, calls = work.batch.block_table.repeat_interleave(groups, 0), []
+        for number, index in enumerate(work.index):
             q, weights = work.quantized_query(number)
             q = q.view(torch.uint8)[tokens].view(q.dtype).unflatten(0, (-1, group))
-            table = batch.block_table.repeat_interleave(groups, 0)
-            arguments = (work.index.unsqueeze(2), weights[tokens], lengths, table, schedule, table.shape[1] * page_size)
+            arguments = (index.unsqueeze(2), weights[tokens], lengths, table, schedule, table.shape[1] * page_size)
             calls.append(partial(logits, q, *arguments, False) if legacy else partial(logits, (q, None), *arguments))
         return lambda number: (calls[number](),)
 
     def _ragged_scores(self, work: Scores) -> Call:
-        logits, (batch,) = self._library("deepgemm").fp8_mqa_logits, work.batches
-        keys, scales = codec.split_index_pages(work.problem.index_layout, work.index[batch.block_table[0].long()])
+        logits, batch, (index,) = self._library("deepgemm").fp8_mqa_logits, work.batch, work.index
+        keys, scales = codec.split_index_pages(work.problem.index_layout, index[batch.block_table[0].long()])
         gathered = keys.flatten(0, 1).contiguous().view(torch.float8_e4m3fn), scales.flatten().view(torch.float32)
         (q, weights), ends = work.quantized_query(0), batch.visible(work.context).int()
         starts = torch.zeros_like(ends)
         return lambda _: (logits(q, gathered, weights, starts, ends, False),)
 
     def _top_k(self, work: TopK) -> Call:
-        select = self._selector(work, work.batches)
-        return lambda number: (select(number, work.scores[number]),)
+        select = self._selector(work, work.batch)
+        return lambda number: (select(work.scores[number]),)
 
-    def _selector(self, work: Workload, batches: list[Batch]) -> Callable[[int, Tensor], Tensor]:
+    def _selector(self, work: Workload, batch: Batch) -> Callable[[Tensor], Tensor]:
         transform, page_size = import_module("flashinfer").top_k_page_table_transform, work.problem.page_size
-        lengths, tables = batches[0].visible(work.context).int(), [batch.block_table for batch in batches]
-        options: dict[str, Any] = {"row_to_batch": batches[0].requests()} if work.new_tokens > 1 else {}
+        lengths, table = batch.visible(work.context).int(), batch.block_table
+        options: dict[str, Any] = {"row_to_batch": batch.requests()} if work.new_tokens > 1 else {}
         if "page_size" in inspect.signature(transform).parameters:
             options["page_size"] = page_size
         else:
             offsets = torch.arange(page_size, dtype=torch.int32, device=work.device)
-            tables = [(table[..., None] * page_size + offsets).flatten(1) for table in tables]
-        return lambda number, scores: transform(scores, tables[number], lengths, work.spec.topk, **options)
+            table = (table[..., None] * page_size + offsets).flatten(1)
+        return lambda scores: transform(scores, table, lengths, work.spec.topk, **options)
 
 
 def _padded_queries(work: Attend) -> list[Tensor]:

@@ -73,7 +73,7 @@ def draw(report: Report, path: Path) -> bool:
 
 def _panels(report: Report) -> list[tuple[str, list[Result]]]:
     """A suite that lacks the usual shapes is drawn at the first that it has."""
-    panels = {}
+    panels: dict[str, list[Result]] = {}
     for suite, wanted in PANELS:
         results = report.suite(suite)
         first = next((result for result in results if wanted.items() <= result.cell.shape.items()), None)

@@ -180,7 +180,6 @@ class Runner:
                 max_tokens=problem.max_tokens,
                 max_context=problem.max_context,
                 disable=(*disable, *self._request.options.disabled),
-                environment=self._environment,
             )
         return self._plans[problem, disable]
 

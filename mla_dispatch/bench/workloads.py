@@ -1,7 +1,11 @@
-"""Each op's inputs for one cell, the work that it must do, and the check of its answer."""
+"""Each op's inputs for one cell, the work that it must do, and the check of its answer.
+
+Input sets are like the layers of one step: they share a batch, and each has its own cache and queries.
+"""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -54,15 +58,21 @@ class Workload(ABC):
             return 1
         return max(2, min(MOST_SETS, CYCLE_BYTES // traffic)) if self.device.type == "cuda" else 2
 
-    def _make_batches(self) -> list[Batch]:
-        """Shuffled pages. Sets share none until the pool runs out, by when the first have left L2."""
+    def _layers(self, pool: Callable[[Problem, int], Tensor]) -> list[Tensor]:
+        """A cache for each set: views of one pool, each a page after the last."""
+        pages = pool(self.problem, self.pages + MOST_SETS)
+        return [pages[number : number + self.pages] for number in range(self.sets)]
+
+    def _make_batch(self) -> Batch:
+        """Scattered pages, spaced so that layers share none until the pool runs out. By then they have left L2."""
         count = self.requests * self.table_width
-        shuffled = torch.randperm(self.pages, dtype=torch.int32, device=self.device)
+        spacing = min(self.sets, self.pages // count)
+        shuffled = torch.randperm(self.pages // spacing, dtype=torch.int32, device=self.device)
+        table = spacing * shuffled[:count].view(self.requests, -1)
         lengths = torch.full((self.requests,), self.context, dtype=torch.int32, device=self.device)
-        tables = [shuffled.roll(-number * count)[:count].view(self.requests, -1) for number in range(self.sets)]
         if self.ragged:
-            return [Batch.ragged(table, lengths, [self.new_tokens] * self.requests) for table in tables]
-        return [Batch.decode(table, lengths, self.new_tokens) for table in tables]
+            return Batch.ragged(table, lengths, [self.new_tokens] * self.requests)
+        return Batch.decode(table, lengths, self.new_tokens)
 
     def _row(self, batch: Batch, token: int) -> tuple[Tensor, int]:
         """A token's pages, and how many positions it sees."""
@@ -140,9 +150,9 @@ class Scores(OpWorkload):
         self.bytes = keys + self.tokens * heads * (dim + 4) + 4 * pairs
         self.flops = 2 * pairs * heads * dim
         self.sets = self._count_sets(self.bytes)
-        self.index = pools.index(problem, self.pages)
-        self.batches = self._make_batches()
-        self.route = "scores" if self.batches[0].kind == "decode" else f"scores.{self.batches[0].kind}"
+        self.index = self._layers(pools.index)
+        self.batch = self._make_batch()
+        self.route = "scores" if self.batch.kind == "decode" else f"scores.{self.batch.kind}"
         self.queries = [
             (pools.normal(self.tokens, heads, dim), pools.normal(self.tokens, heads, dtype=torch.float32) / heads)
             for _ in range(self.sets)
@@ -161,15 +171,15 @@ class Scores(OpWorkload):
         return 1e6 * max(self.bytes / rates.bytes, self.flops / rates.fp8_flops)
 
     def through_kernel(self, kernel: Kernel) -> Call:
-        return lambda number: (kernel(self.index, *self.queries[number], self.batches[number], None),)
+        return lambda number: (kernel(self.index[number], *self.queries[number], self.batch, None),)
 
     def through_plan(self, plan: Plan) -> Call:
-        cache = plan.wrap_cache(None, self.index, scales="pow2")
-        return lambda number: (plan.scores(cache, *self.queries[number], self.batches[number]),)
+        layers = [plan.wrap_cache(None, index, scales="pow2") for index in self.index]
+        return lambda number: (plan.scores(layers[number], *self.queries[number], self.batch),)
 
     def expected(self, number: int, token: int) -> Tensor:
         q, weights = self.queries[number]
-        return reference.score_row(self.index, *self._row(self.batches[number], token), q[token], weights[token])
+        return reference.score_row(self.index[number], *self._row(self.batch, token), q[token], weights[token])
 
     def error(self, outputs: Outputs, number: int) -> float:
         rows = {token: self.expected(number, token) for token in self.sampled}
@@ -185,7 +195,7 @@ class TopK(OpWorkload):
         super().__init__(cell, problem, pools)
         self.bytes = 4 * self.tokens * (self.context - self.new_tokens // 2 + self.spec.topk)
         self.sets = max(1, min(MOST_SETS, pools.l2_bytes // (4 * self.bytes)))
-        self.batches = self._make_batches()
+        self.batch = self._make_batch()
         width = self.table_width * problem.page_size
         self.scores = [pools.normal(self.tokens, width, dtype=torch.float32) for _ in range(self.sets)]
 
@@ -196,20 +206,20 @@ class TopK(OpWorkload):
         out = self.empty_slots()
 
         def call(number: int) -> Outputs:
-            kernel(self.scores[number], self.batches[number], out)
+            kernel(self.scores[number], self.batch, out)
             return (out,)
 
         return call
 
     def through_plan(self, plan: Plan) -> Call:
         out = self.empty_slots()
-        return lambda number: (plan.top_k(self.scores[number], self.batches[number], out=out),)
+        return lambda number: (plan.top_k(self.scores[number], self.batch, out=out),)
 
     def error(self, outputs: Outputs, number: int) -> float:
         """The share of sampled rows that are not exact."""
         exact = 0
         for token in self.sampled:
-            pages, visible = self._row(self.batches[number], token)
+            pages, visible = self._row(self.batch, token)
             scores = self.scores[number][token, :visible]
             exact += reference.is_exact_top_k(scores, pages, self.problem.page_size, outputs[0][token])
         return 1 - exact / len(self.sampled)
@@ -229,7 +239,7 @@ class Attend(OpWorkload):
         self.bytes = rows * problem.row_bytes + self.tokens * (4 * spec.topk + 2 * spec.num_heads * widths)
         self.flops = 2 * self.tokens * spec.num_heads * spec.topk * widths
         self.sets = sets or self._count_sets(self.bytes)
-        self.kv = pools.kv(problem, self.pages)
+        self.kv = self._layers(pools.kv)
         # Logits of spread 1.5, so that no one key decides the answer and a lost tile shows.
         gain = 1.5 / (spec.softmax_scale * math.sqrt(spec.head_dim))
         self.q = [pools.normal(self.tokens, spec.num_heads, spec.head_dim).mul_(gain) for _ in range(self.sets)]
@@ -239,11 +249,11 @@ class Attend(OpWorkload):
         ]
 
     def through_kernel(self, kernel: Kernel) -> Call:
-        return lambda number: kernel(self.kv, self.q[number], self.slots[number], None, False)[:1]
+        return lambda number: kernel(self.kv[number], self.q[number], self.slots[number], None, False)[:1]
 
     def through_plan(self, plan: Plan) -> Call:
-        cache = plan.wrap_cache(self.kv, None, scales="pow2")
-        return lambda number: (plan.attend(cache, self.q[number], self.slots[number]),)
+        layers = [plan.wrap_cache(kv, None, scales="pow2") for kv in self.kv]
+        return lambda number: (plan.attend(layers[number], self.q[number], self.slots[number]),)
 
     def error(self, outputs: Outputs, number: int) -> float:
         return self.error_on(self.slots[number], outputs[0], number)
@@ -251,7 +261,7 @@ class Attend(OpWorkload):
     def error_on(self, slots: Tensor, out: Tensor, number: int) -> float:
         spec, rows = self.spec, self.sampled
         expected, _ = reference.attend(
-            self.kv, self.q[number][rows], slots[rows], spec.softmax_scale, spec.kv_lora_rank
+            self.kv[number], self.q[number][rows], slots[rows], spec.softmax_scale, spec.kv_lora_rank
         )
         return reference.relative_error(out[rows], expected)
 
@@ -264,39 +274,40 @@ class Step(Workload):
     def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
         super().__init__(cell, problem, pools)
         self.scores = Scores(cell, problem, pools)
-        self.sets, self.batches = self.scores.sets, self.scores.batches
+        self.sets, self.batch = self.scores.sets, self.scores.batch
         self.write = Write(cell, problem, pools, self.sets)
         self.attend = Attend(cell, problem, pools, self.sets)
         self.parts = (self.write, self.scores, self.attend)
         self.bytes, self.flops = sum(part.bytes for part in self.parts), sum(part.flops for part in self.parts)
         page, offset = divmod(self.context - 1, problem.page_size)
-        self.write.slots = [batch.block_table[:, page] * problem.page_size + offset for batch in self.batches]
-        self.write.cache = caches.wrap(problem, self.device, self.attend.kv, self.scores.index, "pow2")
+        self.write.slots = [self.batch.block_table[:, page] * problem.page_size + offset] * self.sets
+        self.tensors = list(zip(self.attend.kv, self.scores.index, strict=True))
+        self.layers = [caches.wrap(problem, self.device, kv, index, "pow2") for kv, index in self.tensors]
 
     def floor(self, rates: Rates) -> float:
         return sum(part.floor(rates) for part in self.parts)
 
     def write_with(self, plan: Plan, number: int) -> None:
         latent, rope, key = self.write.values[number]
-        plan.write(self.write.cache, latent, rope, key, self.write.slots[number])
+        plan.write(self.layers[number], latent, rope, key, self.write.slots[number])
 
     def through_plan(self, plan: Plan) -> Call:
         def call(number: int) -> Outputs:
             self.write_with(plan, number)
-            slots = plan.select(self.write.cache, *self.scores.queries[number], self.batches[number])
-            return slots, plan.attend(self.write.cache, self.attend.q[number], slots)
+            slots = plan.select(self.layers[number], *self.scores.queries[number], self.batch)
+            return slots, plan.attend(self.layers[number], self.attend.q[number], slots)
 
         return call
 
     def error(self, outputs: Outputs, number: int) -> float:
         """The attention's error on the chosen slots, or the share of the best positions missed, if that is more."""
         slots, out = outputs
-        if self.write.error((self.attend.kv, self.scores.index), number) > Write.tolerance:
+        if self.write.error(self.tensors[number], number) > Write.tolerance:
             return math.inf
         errors = [self.attend.error_on(slots, out, number)]
         for token in self.sampled:
             row = self.scores.expected(number, token)
             best = row.topk(min(self.spec.topk, len(row))).indices
-            wanted = reference.slots_of(self.batches[number].block_table[token], best, self.problem.page_size)
+            wanted = reference.slots_of(self.batch.block_table[token], best, self.problem.page_size)
             errors.append(1 - float(torch.isin(wanted, slots[token].long()).double().mean()))
         return max(errors)

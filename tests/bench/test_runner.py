@@ -4,11 +4,14 @@ import torch
 import mla_dispatch as md
 from mla_dispatch.backends import torch_ops
 from mla_dispatch.bench import grids
+from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
 from mla_dispatch.bench.runner import Runner, Settings
 from mla_dispatch.bench.timing import Timer
+from mla_dispatch.bench.workloads import Scores
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.options import Options
+from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.deciding import Request
 
 SHAPE = {"requests": 2, "context": 300}
@@ -108,3 +111,12 @@ def test_a_graph_cycles_every_set_and_its_outputs_come_from_the_replay(device):
     assert (timing.method, len(timing.samples)) == ("graph", 4)
     assert torch.equal(timing.outputs[0], inputs[timing.last_set] * 2)
     assert counts.min() >= 4
+
+
+def test_input_sets_read_different_pages(device):
+    cell, problem = Cell(suite="scores", shape=SHAPE), Problem(md.ModelSpec(4, 4, 64, 0.1), "bf16")
+    pools = Pools(device, 0)
+    pools.least_slots = 1 << 14
+    work = Scores(cell, problem, pools)
+    pages = [index[page].data_ptr() for index in work.index for page in work.batch.block_table.flatten().tolist()]
+    assert len(set(pages)) == len(pages) == work.sets * 10
