@@ -11,7 +11,7 @@ from tests.runtime.steps import Step, make_plan, run_step
 LENGTHS = [2 * TOPK + 5, 70, 9, TOPK, 200, 3, 64]
 
 
-def graphs_for(plan, sizes, next_n=1):
+def graphs_for(plan, sizes, next_n=1, inference=False):
     """The helper, its cache, and a list that grows whenever Python runs the step."""
     cache, calls = data.poisoned_cache(plan, BASE, 200), []
 
@@ -19,7 +19,8 @@ def graphs_for(plan, sizes, next_n=1):
         calls.append(batch.num_tokens)
         return run_step(plan, cache, batch, *inputs)
 
-    return md.DecodeGraphs(plan, step, Step(plan, [1]).inputs, sizes, next_n=next_n), cache, calls
+    with torch.inference_mode(inference):
+        return md.DecodeGraphs(plan, step, Step(plan, [1]).inputs, sizes, next_n=next_n), cache, calls
 
 
 def call(graphs, step):
@@ -33,8 +34,7 @@ def test_batches_are_padded_to_the_next_graph(next_n, inference):
     plan = make_plan()
     if not plan.cudagraph:
         pytest.skip("no indexer that can be captured is installed")
-    with torch.inference_mode(inference):
-        graphs, cache, calls = graphs_for(plan, [4, 1, 6], next_n)
+    graphs, cache, calls = graphs_for(plan, [4, 1, 6], next_n, inference)
     assert graphs.batch_sizes == (1, 4, 6)
     assert (cache.kv == data.POISON).all()
     assert (cache.index == data.POISON).all()
