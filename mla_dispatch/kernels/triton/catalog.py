@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from mla_dispatch.formats import BF16, FP8_DS_MLA, INDEX_FP4
-from mla_dispatch.kernels.triton import tiles
+from mla_dispatch.kernels.triton import slots, tiles
 from mla_dispatch.kernels.triton.launch import Program, compile_program
 from mla_dispatch.kernels.variant import Variant
 from mla_dispatch.problem import CacheTraits, Problem
@@ -43,6 +43,12 @@ def _programs(hardware: tiles.Hardware) -> Iterator[tuple[str, Program]]:
     yield "attend", tiles.merge_program()
     for problem in (usual, no_rope, _problem(BF16), _problem(heads=128), _problem(BF16, heads=128)):
         yield "attend", tiles.attend_program(problem, hardware)[0]
+
+    # The glue around the vendors' attention kernels.
+    yield "attend", slots.clean_program(2048, 2048)
+    for guard in (True, False):
+        yield "attend", slots.pack_program(2048, 2048, guard)
+        yield "attend", slots.finish_program(guard)
 
 
 def _compile(program: Program, sm: int) -> int:
