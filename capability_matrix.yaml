@@ -301,6 +301,19 @@ ops:
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
 
+    - id: cuda-attend-slim
+      kernel: cuda.attend_slim
+      sm: [90]
+      needs: {cuda: "12.9", install: pip install cuda-bindings}
+      when:
+        cache_format: {in: [fp8_ds_mla]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+      cudagraph: true
+      checked: {90: compiled}
+      why: >-
+        8 or 16 heads a block on wgmma, with the keys as the product's rows, so tensor-parallel ranks do not pay for 64.
+
     - id: cuda-attend
       kernel: cuda.attend
       sm: [90, 100, 103, 120, 121]

@@ -28,6 +28,7 @@ KERNELS = {
         "flashmla.sparse_prefill",
         "cuda.attend",
         "cuda.attend_wide",
+        "cuda.attend_slim",
         "triton.attend",
         "torch.attend",
     ),
