@@ -18,7 +18,7 @@ from mla_dispatch.runtime.routing import bind_candidate
 from mla_dispatch.runtime.samples import DRAFT_TOKENS, Call, Sample
 
 CONTEXT = 200
-MOST_TOKENS = 128
+PREFILL_TOKENS = 96  # enough that a library turns from its decode kernel to its prefill one
 GLUE_BACKEND = "triton"  # tried first: vendors' adapters use it while it is chosen, and must not take its blame
 MOST_DETAIL = 1000  # characters of an error; a failed JIT build prints its whole log
 
@@ -98,7 +98,8 @@ def _chosen(decision: Decision) -> Iterator[tuple[Candidate, Call]]:
         first = 1
         for band in bands:
             rule = band.rule
-            call = nearest_call(decision.problem, band.candidate, route, min(first, MOST_TOKENS), CONTEXT)
+            tokens = PREFILL_TOKENS if ROUTES[route][1] == "ragged" else min(first, PREFILL_TOKENS)
+            call = nearest_call(decision.problem, band.candidate, route, tokens, CONTEXT)
             if call and rule.backend != LAST_RESORT and (rule.backend in VENDORS or rule.id not in seen):
                 seen.add(rule.id)
                 yield band.candidate, call

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from mla_dispatch.cli.arguments import add_model_arguments, positive_int
 from mla_dispatch.cli.doctor.question import Question, ask
-from mla_dispatch.cli.doctor.render import render
+from mla_dispatch.cli.doctor.render import print_report
 from mla_dispatch.cli.doctor.report import Recording, Report, read_recording
-from mla_dispatch.cli.doctor.verify import verify
+from mla_dispatch.cli.doctor.verify import verify_candidates
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations import vllm
 from mla_dispatch.probing.gpu import resolve_device
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        render(report)
+        print_report(report)
     return EXIT_NOT_READY if report.faults else 0
 
 
@@ -79,7 +79,7 @@ def _examine(args: argparse.Namespace, question: Question) -> Report:
 
     outcomes = None
     if args.verify:
-        environment, outcomes = verify(request, environment, question.traits, device, args.timeout)
+        environment, outcomes = verify_candidates(request, environment, question.traits, device, args.timeout)
     decision = decide_request(request, environment, question.traits)
     return Report(question, request, decision, vllm.status(), outcomes)
 

@@ -25,7 +25,7 @@ CHECKED = {
 OUTCOMES = {True: Text("passed", "green"), False: Text("failed", "red"), None: Text("unknown", "yellow")}
 
 
-def render(report: Report) -> None:
+def print_report(report: Report) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:  # in a file or a pipe, a reason stays on one line where grep can find it
         console.width = UNWRAPPED

@@ -16,9 +16,9 @@ from mla_dispatch.probing.verdicts import store_verdict
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.deciding import Request, decide_request
 from mla_dispatch.runtime.samples import Call
-from mla_dispatch.runtime.trial import GLUE_BACKEND, nearest_call, shape_of
+from mla_dispatch.runtime.trial import GLUE_BACKEND, PREFILL_TOKENS, nearest_call, shape_of
 
-GPU_TOKENS = (4, 72)  # either side of where kernels switch from split rows to whole ones
+GPU_TOKENS = (4, PREFILL_TOKENS)
 CPU_TOKENS = (4,)
 MAX_ERROR = 5e-3
 
@@ -35,7 +35,7 @@ class Outcome:
     not_stored: str | None = None
 
 
-def verify(
+def verify_candidates(
     request: Request, environment: Environment, traits: CacheTraits, device: torch.device, seconds: int
 ) -> tuple[Environment, tuple[Outcome, ...]]:
     """Decides again after each kernel, since a failure may make another copy of its library a candidate."""
