@@ -22,6 +22,12 @@ def attend(binding: Binding) -> Attend:
     return _attend_with(binding, tiles.attend_program(binding.problem, binding.gpu.shared_memory))
 
 
+def attend_slim(binding: Binding) -> Attend:
+    return _attend_with(
+        binding, tiles.attend_slim_program(binding.problem, 8 if binding.problem.spec.num_heads <= 8 else 16)
+    )
+
+
 def attend_wide(binding: Binding) -> Attend:
     return _attend_with(binding, tiles.attend_wide_program(binding.problem))
 
@@ -31,11 +37,12 @@ def _attend_with(binding: Binding, program: Program) -> Attend:
     spec, page_size, element_bytes = problem.spec, problem.page_size, problem.kv_layout.element_bytes
     kernel = load(program, ATTEND_ARGUMENTS, device.index)
     block_heads, tile_keys = tiles.ATTEND_TILES[program.name]
+    block_heads = dict(program.defines).get("BLOCK_HEADS", block_heads)
     groups, scale_log2 = -(-spec.num_heads // block_heads), spec.softmax_scale / math.log(2)
 
     @functools.cache
     def splits_for(tokens: int) -> int:
-        return tiles.cluster_size(tokens * groups, spec.topk // (2 * tile_keys), kernel.resident_clusters)
+        return tiles.cluster_size(tokens * groups, -(-spec.topk // tile_keys), kernel.resident_clusters)
 
     def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         tokens = q.shape[0]

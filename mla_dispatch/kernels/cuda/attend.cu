@@ -3,16 +3,10 @@
 // Rows are gathered by asynchronous copies and stay in the cache's format in shared memory. Each of the four
 // warps owns 128 latent columns, which is one FP8 scale tile: it holds that slice of the query and of the output
 // in registers, and the warps add up their partial logits through shared memory.
-//
-// e4m3 converts exactly to fp16, and scales are applied in fp32, so any scale is read right. The query and the
-// probabilities are brought into fp16's range by powers of two.
-#include "attention.cuh"
+#include "rows.cuh"
 
 constexpr int HEADS = 16, KEYS = 32, WARPS = 4;
-constexpr int CHUNKS = USED_BYTES / 16;
-constexpr int PITCH = 16 * (CHUNKS | 1);  // an odd number of chunks keeps ldmatrix free of bank conflicts
 constexpr int SLICE_BYTES = FP8 ? 128 : 256;
-constexpr float WEIGHT_GAIN = 32768 >> (int)RunningSoftmax::SLACK;
 
 using Work = Share<HEADS, KEYS>;
 
@@ -20,25 +14,12 @@ union Shared {
   struct {
     u8 tiles[STAGES][KEYS * PITCH];
     float4 partial_logits[WARPS][4][32];
+    u32 valid[STAGES];  // bit k: key k of that tile is in the cache
+    u64 filled[STAGES];
   };
-  Work::Inbox inbox;
+  Work::Partial partial;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
-
-// Lane k gives key k's address. Register i is then the fragment of keys 8i to 8i + 7.
-INLINE void load_fragments(u32 (&r)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
-               : "memory");
-}
-
-INLINE void load_transposed(u32 (&r)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
-               : "memory");
-}
 
 #define DEFINE_MMA(name, type)                                                                     \
   INLINE void name(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                               \
@@ -49,18 +30,6 @@ INLINE void load_transposed(u32 (&r)[4], u32 address) {
   }
 DEFINE_MMA(mma_f16, "f16")
 DEFINE_MMA(mma_bf16, "bf16")
-
-INLINE uint2 e4m3_to_f16(u32 bytes) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(bytes));
-  return pairs;
-}
-
-INLINE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
-INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
-INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
 
 // A warp's slice of the query, as A fragments.
 struct Query {
@@ -89,48 +58,42 @@ struct Query {
     }
   }
 
-  // Moves each head's largest value to 2^14. bf16 values down to 2^-28 of it then convert exactly.
   INLINE void to_f16() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float largest = 0;
+      QueryRange range;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const u32 pair = latent[i / 2][half + i % 2 * 2];
-        largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
-      }
-      const int exponent = max((int)(__float_as_uint(quad_max(largest)) >> 23) - 14, 1);
-      const float gain = power_of_two(254 - exponent);
-      unscale[half] = power_of_two(exponent);
+      for (int i = 0; i < 16; ++i) range.include(latent[i / 2][half + i % 2 * 2]);
+      range.largest = quad_max(range.largest);
+      unscale[half] = range.unscale();
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        u32& pair = latent[i / 2][half + i % 2 * 2];
-        pair = pack_f16(low_bf16(pair) * gain, high_bf16(pair) * gain);
-      }
+      for (int i = 0; i < 16; ++i) latent[i / 2][half + i % 2 * 2] = range.to_f16(latent[i / 2][half + i % 2 * 2]);
     }
   }
 };
 
-// Starts the copy of a tile whose key k is in lane k's `slot`. Returns which keys are valid.
-INLINE u32 fetch_tile(const Arguments& args, u8* tile, int slot, int warp, int lane) {
+// Starts the copy of a tile whose key k is in lane k's `slot`.
+__device__ const uint4 zero_row[CHUNKS] = {};
+INLINE void wait_for_phase(u64* barrier, u32 parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot, int warp, int lane) {
   const u32 valid = __ballot_sync(ALL_LANES, args.holds(slot));
-  if (valid) {
-#pragma unroll
-    for (int pass = 0; pass < 2; ++pass) {
-      const int key = 8 * warp + 4 * pass + lane / 8;
-      const u8* row = args.row(__shfl_sync(ALL_LANES, slot, key));
-      // Eight lanes take one 128-byte line at a time, wherever in a line the row starts.
-      const int first = lane % 8 - (int)((u64)row / 16 % 8);
-      const u32 target = shared_address(tile) + key * PITCH + 16 * first;
-      const u8* source = row + 16 * first;
-#pragma unroll
-      for (int chunk = 0; chunk < CHUNKS + 7; chunk += 8)
-        if ((chunk > 0 || first >= 0) && (chunk + 8 <= CHUNKS || first + chunk < CHUNKS))
-          copy_or_zero(target + 16 * chunk, source + 16 * chunk, valid >> key & 1);
+  if (threadIdx.x == 0) shared.valid[stage] = valid;
+  u8* tile = shared.tiles[stage];
+  if (BULK) {
+    const u32 barrier = shared_address(shared.filled + stage);
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(valid ? KEYS * USED_BYTES : 0) : "memory");
+    if (valid && lane / 8 == warp) {
+      const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
+      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(tile) + lane * PITCH), "l"(row), "n"(USED_BYTES), "r"(barrier) : "memory");
     }
+    __syncwarp();
+    return;
   }
+  if (valid) gather_rows(args, tile, slot);
   commit_copies();
-  return valid;
 }
 
 INLINE void add_bf16_logits(float (&logits)[4][4], const u32 (&query)[4], u32 address) {
@@ -160,8 +123,8 @@ INLINE void add_values(float (&sums)[16][4], const u32 (&weights)[2][4], u32 sli
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       if constexpr (FP8) {
-        const uint2 low = e4m3_to_f16(__byte_perm(raw[2 * k], 0, 0x3120));
-        const uint2 high = e4m3_to_f16(__byte_perm(raw[2 * k + 1], 0, 0x3120));
+        const uint2 low = values_to_f16(raw[2 * k]);
+        const uint2 high = values_to_f16(raw[2 * k + 1]);
         mma_f16(sums[2 * step], weights[k], low.x, high.x);
         mma_f16(sums[2 * step + 1], weights[k], low.y, high.y);
       } else {
@@ -192,72 +155,73 @@ INLINE void sum_over_warps(float (&logits)[4][4], Shared& shared, int warp, int 
 struct Accumulator {
   float sums[16][4] = {};
   RunningSoftmax softmax[2];
-  int scale_exponent = 27;  // of a power of two above every FP8 scale so far; `sums` is in that unit
+  ScaleRange scale_range;
 
-  INLINE void add_tile(const Query& query, Shared& shared, const u8* tile, u32 valid, float scale_log2) {
+  INLINE void add_tile(const Query& query, Shared& shared, int stage, float scale_log2) {
+    const u8* tile = shared.tiles[stage];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const u32 row = shared_address(tile) + lane * PITCH, slice = row + SLICE_BYTES * warp;
-    float logits[4][4] = {}, scales[4][2], shrink = 1;
+    const auto scale_of = [&](int i) {  // the lane's i-th key
+      return *(const float*)(tile + (i / 2 * 8 + lane % 4 * 2 + i % 2) * PITCH + LATENT + 4 * warp);
+    };
+    float logits[4][4] = {}, shrink = 1;
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
       if (FP8) add_fp8_logits(logits, query.latent[step], slice + 16 * step);
       else add_bf16_logits(logits, query.latent[step], slice + 32 * step);
     }
     if (FP8) {
-      u32 largest = 0;
+      const u32 largest = *(const u32*)(tile + lane * PITCH + LATENT + 4 * warp) & 0x7fffffff;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float scale = *(const float*)(tile + (i / 2 * 8 + lane % 4 * 2 + i % 2) * PITCH + LATENT + 4 * warp);
+        const float scale = scale_of(i);
         logits[i / 2][i % 2] *= scale * query.unscale[0];
         logits[i / 2][i % 2 + 2] *= scale * query.unscale[1];
-        scales[i / 2][i % 2] = scale;
-        largest = max(largest, __float_as_uint(fabsf(scale)));
       }
-      const int exponent = max(scale_exponent, min((int)(__reduce_max_sync(ALL_LANES, largest) >> 23) + 1, 253));
-      shrink = power_of_two(max(127 + scale_exponent - exponent, 0));
-      scale_exponent = exponent;
+      shrink = scale_range.include(__reduce_max_sync(ALL_LANES, largest));
     }
     if (ROPE) add_bf16_logits(logits, query.rope, row + ROPE_OFFSET + 32 * warp);
     sum_over_warps(logits, shared, warp, lane);
 
-    mask_logits(logits, valid, lane);
+    mask_logits(logits, shared.valid[stage], lane);
     const float first = softmax[0].update(logits, 0, scale_log2), second = softmax[1].update(logits, 1, scale_log2);
-    rescale(sums, first * shrink, second * shrink);
 
-    const float gain = WEIGHT_GAIN * power_of_two(254 - scale_exponent);
+    const float gain = scale_range.gain();
     u32 weights[2][4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float* p = logits[i / 2] + i % 2 * 2;
-      weights[i / 4][i % 4] = FP8 ? pack_f16(p[0] * (scales[i / 2][0] * gain), p[1] * (scales[i / 2][1] * gain))
+      weights[i / 4][i % 4] = FP8 ? pack_f16(p[0] * (scale_of(i & 6) * gain), p[1] * (scale_of(i | 1) * gain))
                                   : pack_bf16(p[0], p[1]);
     }
+    rescale(sums, first * shrink, second * shrink);
     add_values(sums, weights, slice);
   }
 
-  INLINE void send(const Work& work, Work::Inbox& inbox) const {
+  INLINE void store(const Work& work, Work::Partial& partial) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = lane / 4 + 8 * half;
       float lse_log2;
-      const float norm = softmax[half].finish(lse_log2) * (FP8 ? power_of_two(scale_exponent) / WEIGHT_GAIN : 1);
+      const float norm = softmax[half].finish(quad_sum(softmax[half].total), lse_log2) *
+                         (FP8 ? scale_range.unit() : 1);
       if (head >= work.heads) continue;
-      if (warp == 0 && lane % 4 == 0) work.send_lse(inbox, head, lse_log2);
+      if (warp == 0 && lane % 4 == 0) work.store_lse(partial, head, lse_log2);
       u8* output = work.output(head);
-      const u32 outbox = work.outbox(inbox, head);
+      float* row = partial.rows[head];
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
         const float a = sums[i][2 * half] * norm, b = sums[i][2 * half + 1] * norm;
         const float c = sums[i + 1][2 * half] * norm, d = sums[i + 1][2 * half + 1] * norm;
         const int column = 128 * warp + 8 * i + lane % 4 * (FP8 ? 4 : 2);
         if (FP8 && work.args.splits > 1) {
-          peer_store(outbox + 4 * column, a, c, b, d);
+          *(float4*)(row + column) = {a, c, b, d};
         } else if (FP8) {
           *(uint2*)(output + 2 * column) = {pack_bf16(a, c), pack_bf16(b, d)};
         } else if (work.args.splits > 1) {
-          peer_store(outbox + 4 * column, a, b);
-          peer_store(outbox + 4 * (column + 8), c, d);
+          *(float2*)(row + column) = {a, b};
+          *(float2*)(row + column + 8) = {c, d};
         } else {
           *(u32*)(output + 2 * column) = pack_bf16(a, b);
           *(u32*)(output + 2 * (column + 8)) = pack_bf16(c, d);
@@ -272,36 +236,36 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Shared& shared = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Work work(args);
+  if (BULK) {
+    if (threadIdx.x < STAGES) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(shared.filled + threadIdx.x)) : "memory");
+    __syncthreads();
+  }
   wait_for_previous_kernel();
 
   int slots[STAGES];
-  u32 valid[STAGES];
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) slots[stage] = work.slot(stage, lane);
   Query query(work, warp, lane);
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; ++stage)
-    valid[stage] = fetch_tile(args, shared.tiles[stage], slots[stage], warp, lane);
+  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(args, shared, stage, slots[stage], warp, lane);
   if (FP8) query.to_f16();
 
   Accumulator accumulator;
   int next_slot = slots[STAGES - 1], stage = 0, free_stage = STAGES - 1;
   for (int tile = 0; tile < work.tiles; ++tile) {
-    wait_for_copies<STAGES - 2>();
+    if (!BULK) wait_for_copies<STAGES - 2>();
     __syncthreads();
-    valid[STAGES - 1] = fetch_tile(args, shared.tiles[free_stage], next_slot, warp, lane);
+    // Loads return in order, so one that followed the copies would wait for them.
+    const int slot = next_slot;
     next_slot = work.slot(tile + STAGES, lane);
-    if (valid[0]) accumulator.add_tile(query, shared, shared.tiles[stage], valid[0], args.scale_log2);
-#pragma unroll
-    for (int i = 0; i < STAGES - 1; ++i) valid[i] = valid[i + 1];
+    fetch_tile(args, shared, free_stage, slot, warp, lane);
+    if (BULK) wait_for_phase(shared.filled + stage, tile / STAGES % 2);
+    if (shared.valid[stage]) accumulator.add_tile(query, shared, stage, args.scale_log2);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
 
-  if (args.splits > 1) cluster_sync();  // every block is done with the memory that its inbox reuses
-  accumulator.send(work, shared.inbox);
-  if (args.splits > 1) {
-    cluster_deliver();
-    work.merge(shared.inbox, threadIdx.x, 32 * WARPS);
-  }
+  __syncthreads();  // every warp is done with the memory that `partial` reuses
+  accumulator.store(work, shared.partial);
+  if (args.splits > 1) work.merge<32 * WARPS>(shared.partial);
 }

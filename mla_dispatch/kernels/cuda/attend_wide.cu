@@ -13,7 +13,7 @@ struct Shared {
   u8 query[PANELS][PANEL_BYTES];
   union {
     u8 tiles[2][PANELS][PANEL_BYTES];
-    Work::Inbox inbox;
+    Work::Partial partial;
   };
   alignas(1024) u8 weights[PANEL_BYTES];  // from the leader to the follower
   float2 factors[128];                    // likewise, between threads of the same number
@@ -75,41 +75,39 @@ INLINE void copy_bf16_row(u8* panels, int row, int part, const u8* source, bool 
   for (int i = 0; i < PANELS; ++i) copy_or_zero(target + i * PANEL_BYTES, source + 128 * i + 16 * part, valid);
 }
 
-// Two threads to a row. Only one tile can be on its way to shared memory, so the next waits in L2.
-INLINE void prefetch_row(const Arguments& args, int slot, int half) {
-  if (!PREFETCH || !args.holds(slot)) return;
-  const u8* row = args.row(slot);
-#pragma unroll
-  for (int offset = 0; offset < USED_BYTES + 64; offset += 256)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + min(offset + 128 * half, USED_BYTES - 1)));
-}
-
 INLINE void run_loader(const Work& work, Shared& shared, int thread) {
   const Arguments& args = work.args;
   const int lane = thread % 32, part = thread % 8;
   int low = work.slot(0, lane), high = work.slot(0, 32 + lane);
   int next_low = work.slot(1, lane), next_high = work.slot(1, 32 + lane);
+  RowPart rows[4];
+  if (FP8 && ROLL) {
+#pragma unroll
+    for (int pass = 0; pass < 4; ++pass)
+      rows[pass].load(args, __shfl_sync(ALL_LANES, pass < 2 ? low : high, pass % 2 * 16 + thread / 8), part);
+  }
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % 2;
     const u64 valid = __ballot_sync(ALL_LANES, args.holds(low)) | (u64)__ballot_sync(ALL_LANES, args.holds(high)) << 32;
     int slots[4];
-    RowPart rows[4];
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
       slots[pass] = __shfl_sync(ALL_LANES, pass < 2 ? low : high, pass % 2 * 16 + thread / 8);
-      if (FP8) rows[pass].load(args, slots[pass], part);
+      if (FP8 && !ROLL) rows[pass].load(args, slots[pass], part);
     }
     low = next_low, high = next_high;
-    prefetch_row(args, thread / 32 % 2 ? high : low, thread / 64);
     next_low = work.slot(tile + 2, lane), next_high = work.slot(tile + 2, 32 + lane);
 
     if (tile >= 2) barrier_wait(EMPTIED + stage, 3);
-    if (valid) {
+    if (valid || ROLL) {
 #pragma unroll
       for (int pass = 0; pass < 4; ++pass) {
         const int key = 16 * pass + thread / 8;
         if (FP8) rows[pass].store(shared.tiles[stage][0], key, part);
         else copy_bf16_row(shared.tiles[stage][0], key, part, args.row(slots[pass]), args.holds(slots[pass]));
+        if (FP8 && ROLL && pass % ROLL == ROLL - 1)
+          for (int done = pass + 1 - ROLL; done <= pass; ++done)
+            rows[done].load(args, __shfl_sync(ALL_LANES, done < 2 ? low : high, done % 2 * 16 + thread / 8), part);
       }
     }
     if (thread == 0) shared.valid[stage] = valid;
@@ -117,7 +115,7 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
       commit_copies();
       wait_for_copies<0>();
     }
-    publish_to_wgmma();
+    if (!LATE) publish_to_wgmma();
     barrier_arrive(FILLED + stage, 2);
   }
 }
@@ -145,7 +143,7 @@ INLINE void add_values(float (&sums)[32][4], const Weights (&weights)[4], const 
   wgmma_finish(sums);
 }
 
-INLINE void send(const Work& work, Shared& shared, const float (&sums)[32][4], float2 norms, int first_column) {
+INLINE void store_half(const Work& work, Shared& shared, const float (&sums)[32][4], float2 norms, int first_column) {
   const int thread = threadIdx.x % 128;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -153,11 +151,11 @@ INLINE void send(const Work& work, Shared& shared, const float (&sums)[32][4], f
     if (head >= work.heads) continue;
     const float norm = half ? norms.y : norms.x;
     u8* output = work.output(head) + 2 * column;
-    const u32 outbox = work.outbox(shared.inbox, head) + 4 * column;
+    float* row = shared.partial.rows[head] + column;
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float a = sums[i][2 * half] * norm, b = sums[i][2 * half + 1] * norm;
-      if (work.args.splits > 1) peer_store(outbox + 32 * i, a, b);
+      if (work.args.splits > 1) *(float2*)(row + 8 * i) = {a, b};
       else *(u32*)(output + 16 * i) = pack_bf16(a, b);
     }
   }
@@ -170,6 +168,7 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % 2;
     barrier_wait(FILLED + stage, 2);
+    if (LATE) publish_to_wgmma();
     const u64 valid = shared.valid[stage];
     if (valid) {
       const u64 query = panel_descriptor(shared.query), keys = panel_descriptor(shared.tiles[stage]);
@@ -206,17 +205,17 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
   }
 
   float lse_log2[2];
-  const float2 norms = {softmax[0].finish(lse_log2[0]), softmax[1].finish(lse_log2[1])};
+  const float2 norms = {softmax[0].finish(quad_sum(softmax[0].total), lse_log2[0]),
+                        softmax[1].finish(quad_sum(softmax[1].total), lse_log2[1])};
   barrier_wait(WEIGHTS_TAKEN, 2);
   shared.factors[thread] = norms;
-  barrier_arrive(WEIGHTS_READY, 2);
-  if (work.args.splits > 1) cluster_sync();
+  barrier_wait(WEIGHTS_READY, 2);  // both are done with the tiles, whose memory `partial` reuses
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int head = thread / 32 * 16 + thread % 32 / 4 + 8 * half;
-    if (thread % 4 == 0 && head < work.heads) work.send_lse(shared.inbox, head, lse_log2[half]);
+    if (thread % 4 == 0 && head < work.heads) work.store_lse(shared.partial, head, lse_log2[half]);
   }
-  send(work, shared, sums, norms, 0);
+  store_half(work, shared, sums, norms, 0);
 }
 
 INLINE void run_follower(const Work& work, Shared& shared, int thread) {
@@ -237,8 +236,7 @@ INLINE void run_follower(const Work& work, Shared& shared, int thread) {
   }
   barrier_wait(WEIGHTS_READY, 2);
   const float2 norms = shared.factors[thread];
-  if (work.args.splits > 1) cluster_sync();
-  send(work, shared, sums, norms, LATENT / 2);
+  store_half(work, shared, sums, norms, LATENT / 2);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Arguments args) {
@@ -247,20 +245,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   const Work work(args);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
   wait_for_previous_kernel();
-  // Each role passes one cluster barrier when it is done with the tiles, whose memory the inbox reuses.
   if (role == 0) {
-    grow_registers<208>();
+    grow_registers<RA>();
     run_leader(work, shared, thread);
   } else if (role == 1) {
-    shrink_registers<160>();
+    shrink_registers<RB>();
     run_follower(work, shared, thread);
   } else {
-    shrink_registers<136>();
+    shrink_registers<504 - RA - RB>();
     run_loader(work, shared, thread);
-    if (args.splits > 1) cluster_sync();
   }
-  if (args.splits > 1) {
-    cluster_deliver();
-    work.merge(shared.inbox, threadIdx.x, 384);
-  }
+  if (args.splits > 1) work.merge<384>(shared.partial);
 }

@@ -1,4 +1,4 @@
-// What both attention kernels share: their arguments, the cache's rows, and the merge of a split row.
+// What the attention kernels share: their arguments, the cache's rows, and the merge of a split row.
 // The build defines FP8, ROPE (0 or 1), PAGE_SIZE, ROW_BYTES, ROPE_OFFSET and SHARED_BYTES.
 #pragma once
 #include "ptx.cuh"
@@ -20,7 +20,7 @@ struct Arguments {
   u32 num_slots;
   int heads;
   int topk;
-  int splits;  // the cluster's size, a power of two
+  int splits;  // the cluster's size
   float scale_log2;
 
   INLINE bool holds(int slot) const { return (u32)slot < num_slots; }
@@ -37,8 +37,8 @@ template <int HEADS, int KEYS>
 struct Share {
   static constexpr int PITCH = LATENT + 8;  // floats; the padding spreads heads over the banks
 
-  // The partial rows that a block collects from its cluster. It reuses the memory of the key tiles.
-  struct Inbox {
+  // A block's result for its part of a split row. It reuses the memory of the key tiles.
+  struct Partial {
     float rows[HEADS][PITCH];
     float lse_log2[HEADS];
   };
@@ -67,76 +67,90 @@ struct Share {
   INLINE const u8* query(int head) const { return args.q + (first_row + head) * (2 * HEAD_DIM); }
   INLINE u8* output(int head) const { return args.out + (first_row + head) * (2 * LATENT); }
 
-  // Head h is merged by block h % splits, which keeps its parts in adjacent rows.
-  INLINE int owner(int head) const { return head & (args.splits - 1); }
-  INLINE int inbox_row(int head) const { return head - owner(head) + split; }
-
-  INLINE u32 outbox(Inbox& inbox, int head) const { return peer_address(inbox.rows[inbox_row(head)], owner(head)); }
-
-  INLINE void send_lse(Inbox& inbox, int head, float lse_log2) const {
-    if (args.splits > 1) {
-      peer_store(peer_address(&inbox.lse_log2[inbox_row(head)], owner(head)), __float_as_uint(lse_log2));
-    } else if (args.lse) {
-      args.lse[first_row + head] = lse_log2 * LN_2;
-    }
+  INLINE void store_lse(Partial& partial, int head, float lse_log2) const {
+    if (args.splits > 1) partial.lse_log2[head] = lse_log2;
+    else if (args.lse) args.lse[first_row + head] = lse_log2 * LN_2;
   }
 
-  // Sums the parts in a fixed order, so the result repeats. Each 128 threads take one head at a time.
-  INLINE void merge(const Inbox& inbox, int thread, int threads) const {
-    const int column = thread % 128 * 4, splits = args.splits;
-    for (int head = split + thread / 128 * splits; head < heads; head += threads / 128 * splits) {
-      const int first = head - split;
-      float top = NO_LOGIT, total = 0;
-      float4 sum = {};
-#pragma unroll 4
-      for (int part = 0; part < splits; ++part) top = fmaxf(top, inbox.lse_log2[first + part]);
-#pragma unroll 4
-      for (int part = 0; part < splits; ++part) {
-        const float weight = fast_exp2(inbox.lse_log2[first + part] - top);
-        const float4 x = *(const float4*)&inbox.rows[first + part][column];
-        sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
-        total += weight;
+  // For every thread of the cluster, once it has stored its part of `partial`. Block h % splits merges head h,
+  // 128 threads a head. Parts are added in a fixed order, so the result repeats.
+  template <int THREADS>
+  INLINE void merge(const Partial& partial) const {
+    constexpr int IN_FLIGHT = 8;
+    const int column = threadIdx.x % 128 * 4, splits = args.splits, head_step = THREADS / 128 * splits;
+    int head = split + threadIdx.x / 128 * splits, part = 0;
+    float top = NO_LOGIT, total = 0;
+    float4 sum = {};
+    cluster_sync();
+    while (head < heads) {
+      float4 rows[IN_FLIGHT];
+      float lses[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0, h = head, p = part; i < IN_FLIGHT; ++i) {
+        if (h < heads) rows[i] = peer_load((const float4*)&partial.rows[h][column], p);
+        if (h < heads) lses[i] = peer_load(&partial.lse_log2[h], p);
+        if (++p == splits) p = 0, h += head_step;
       }
-      const float norm = total == 0 ? 0 : __fdividef(1, total);
-      *(uint2*)(output(head) + 2 * column) = {pack_bf16(sum.x * norm, sum.y * norm),
-                                              pack_bf16(sum.z * norm, sum.w * norm)};
-      if (args.lse && column == 0) args.lse[first_row + head] = (top + __log2f(total)) * LN_2;
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (head >= heads) break;
+        const float4 x = rows[i];
+        const float raised = fmaxf(top, lses[i]), old = fast_exp2(top - raised), weight = fast_exp2(lses[i] - raised);
+        sum = {old * sum.x + weight * x.x, old * sum.y + weight * x.y, old * sum.z + weight * x.z,
+               old * sum.w + weight * x.w};
+        total = old * total + weight, top = raised;
+        if (++part < splits) continue;
+        const float norm = total == 0 ? 0 : __fdividef(1, total);
+        *(uint2*)(output(head) + 2 * column) = {pack_bf16(sum.x * norm, sum.y * norm),
+                                                pack_bf16(sum.z * norm, sum.w * norm)};
+        if (args.lse && column == 0) args.lse[first_row + head] = (top + __log2f(total)) * LN_2;
+        part = 0, head += head_step, top = NO_LOGIT, total = 0, sum = {};
+      }
     }
+    cluster_leave();
   }
 };
 
-// The online softmax of one head, in base 2, as one lane of its quad sees it.
+// The online softmax of one head, in base 2, as one of the lanes that hold its logits sees it.
 struct RunningSoftmax {
   // The maximum moves only when it is passed by this much, so accumulators are seldom rescaled.
   static constexpr float SLACK = 4;
 
   float top = NO_LOGIT, total = 0;
 
-  // Turns this lane's logits into weights of at most 2^SLACK. Returns the factor for what was accumulated before.
+  // Takes a tile's largest logit. Returns the factor for what was accumulated before.
+  INLINE float raise(float best, float scale_log2) {
+    best = __fmul_rn(best, scale_log2);
+    if (!(best > top + SLACK)) return 1;
+    const float decay = fast_exp2(top - best);
+    top = best, total *= decay;
+    return decay;
+  }
+
+  // At most 2^SLACK. The product is not fused: rounded as in `raise`, the largest logit cancels however large it is.
+  INLINE float weigh(float logit, float scale_log2) {
+    const float weight = fast_exp2(__fmul_rn(logit, scale_log2) - top);
+    total += weight;
+    return weight;
+  }
+
+  // Both steps, for a head that lies along a quad.
   template <int TILES>
   INLINE float update(float (&logits)[TILES][4], int half, float scale_log2) {
-    float best = minus_infinity(), decay = 1;
+    float best = minus_infinity();
 #pragma unroll
     for (int i = 0; i < TILES; ++i) best = fmaxf(best, fmaxf(logits[i][2 * half], logits[i][2 * half + 1]));
-    best = __fmul_rn(quad_max(best), scale_log2);
-    if (best > top + SLACK) {
-      decay = fast_exp2(top - best);
-      top = best;
-    }
-    total *= decay;
+    const float decay = raise(quad_max(best), scale_log2);
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i) {
       float& value = logits[i / 2][2 * half + i % 2];
-      // Not fused: rounded like `best`, the largest logit cancels exactly however large it is.
-      value = fast_exp2(__fmul_rn(value, scale_log2) - top);
-      total += value;
+      value = weigh(value, scale_log2);
     }
     return decay;
   }
 
-  // Returns the factor that normalizes the accumulators.
-  INLINE float finish(float& lse_log2) const {
-    const float sum = quad_sum(total);
+  // Takes the sum of `total` over the head's lanes. Returns the factor that normalizes the accumulators.
+  INLINE float finish(float sum, float& lse_log2) const {
     lse_log2 = top + __log2f(sum);
     return sum == 0 ? 0 : __fdividef(1, sum);
   }

@@ -12,7 +12,7 @@ from cuda.bindings import nvrtc
 from mla_dispatch.errors import NoKernelError
 from mla_dispatch.state import state_directory
 
-HEADERS = ("ptx.cuh", "attention.cuh", "wgmma.cuh")
+HEADERS = ("ptx.cuh", "attention.cuh", "rows.cuh", "wgmma.cuh")
 CHECKSUM_BYTES = 32
 
 
@@ -41,7 +41,13 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def _options(program: Program, sm: int) -> list[bytes]:
     defines = (*program.defines, ("SHARED_BYTES", program.shared_bytes))
     target = f"sm_{sm}{'a' if program.architecture_specific else ''}"
-    return [f"-arch={target}".encode(), b"-std=c++17", *(f"-D{name}={int(value)}".encode() for name, value in defines)]
+    options = [
+        f"-arch={target}",
+        "-std=c++17",
+        "-default-device",
+        *(f"-D{name}={int(value)}" for name, value in defines),
+    ]
+    return [option.encode() for option in options]
 
 
 def compile_program(program: Program, sm: int) -> bytes:

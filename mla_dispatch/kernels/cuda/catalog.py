@@ -21,6 +21,9 @@ def _programs(sm: int, shared_memory: int) -> Iterator[tuple[str, Program]]:
             yield f"{cache_format}-rope{rope_dim}", tiles.attend_program(problem, shared_memory)
             if sm == WGMMA_SM:
                 yield f"{cache_format}-rope{rope_dim}", tiles.attend_wide_program(problem)
+            if sm == WGMMA_SM and cache_format == FP8_DS_MLA:
+                for heads in (8, 16):
+                    yield f"heads{heads}-rope{rope_dim}", tiles.attend_slim_program(problem, heads)
     for topk, deterministic in ((2048, False), (tiles.TOP_K_BINS, True)):
         problem = Problem(ModelSpec(16, 64, topk, 1.0), FP8_DS_MLA, deterministic=deterministic)
         yield f"top{topk}{'-sorted' * deterministic}", tiles.top_k_program(problem)

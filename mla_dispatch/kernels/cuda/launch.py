@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from mla_dispatch.errors import MLADispatchError
 from mla_dispatch.kernels.cuda.build import Program, cached_cubin
 
-CLUSTER_SIZES = (1, 2, 4, 8, 16)
+CLUSTER_SIZES = range(1, 17)
 OVERLAP_LAUNCH = True
 
 Attribute = driver.CUfunction_attribute

@@ -73,38 +73,20 @@ INLINE void cluster_sync() {
 // As cluster_sync, for a thread that has written to other blocks.
 INLINE void cluster_deliver() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Where block `rank` of this cluster keeps what this block keeps at `local`.
-INLINE u32 peer_address(const void* local, u32 rank) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
-  return address;
-}
+// A block's memory must outlive the others' reads of it. Call this once what was read has been used.
+INLINE void cluster_leave() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-INLINE void peer_store(u32 address, u32 value) {
-  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
-}
-
-INLINE void peer_store(u32 address, float x, float y) {
-  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
-}
-
-INLINE void peer_store(u32 address, float x, float y, float z, float w) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(x), "f"(y), "f"(z), "f"(w)
+// These two reach what block `rank` of the cluster keeps where this block keeps `local`.
+INLINE void peer_add(u32* local, u32 rank, u32 value) {
+  asm volatile("{ .reg .u32 peer; mapa.shared::cluster.u32 peer, %0, %1;"
+               "red.relaxed.cluster.shared::cluster.add.u32 [peer], %2; }" ::"r"(shared_address(local)),
+               "r"(rank), "r"(value)
                : "memory");
 }
 
-INLINE void peer_add(u32 address, u32 value) {
-  asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
-}
-
-INLINE u32 peer_load_u32(u32 address) {
-  u32 value;
-  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
-  return value;
-}
-
-INLINE u64 peer_load(u32 address) {
-  u64 value;
-  asm volatile("ld.shared::cluster.u64 %0, [%1];" : "=l"(value) : "r"(address) : "memory");
-  return value;
+template <typename T>
+INLINE T peer_load(const T* local, u32 rank) {
+  const T* peer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(local), "r"(rank));
+  return *peer;
 }

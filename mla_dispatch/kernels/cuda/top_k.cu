@@ -6,7 +6,7 @@
 // The build defines THREADS, BLOCKS_PER_SM, TOPK, PAGE_SIZE, SORTED and SHARED_BYTES.
 #include "ptx.cuh"
 
-constexpr int DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS;
+constexpr int DIGIT_BITS = 12, BINS = 1 << DIGIT_BITS, OWNED = BINS / THREADS;
 constexpr int HELD = (TOPK + BINS + THREADS - 1) / THREADS;  // finalists a thread
 constexpr int SOLO_LENGTH = 8192;                            // up to here, barriers cost more than other blocks save
 static_assert(TOPK <= BINS, "the winners reuse the histogram's memory");
@@ -25,19 +25,19 @@ struct Arguments {
 struct Shared {
   alignas(16) u32 histogram[BINS];
   u32 cluster_histogram[BINS];
-  u64 finalists[HELD * THREADS];
+  uint2 finalists[HELD * THREADS];  // position, score
   u32 warp_totals[32];
-  u32 finalist_count, winner_count, digit, above, within;
+  u32 finalist_count, digit, above, within;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-// Adding zero turns -0 into 0, and every NaN into the one that sorts first. No score maps to 0.
+// Adding zero turns -0 into 0, and every NaN into the one that sorts first.
 INLINE u32 ordered(float score) {
   const int bits = __float_as_int(__fadd_rn(score, 0.0f));
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
-INLINE u64 candidate(u32 key, int position) { return (u64)key << 32 | (u32)~position; }
+INLINE u64 candidate(float score, int position) { return (u64)ordered(score) << 32 | (u32)~position; }
 
 INLINE u32 warp_prefix_sum(u32 value) {
 #pragma unroll
@@ -48,12 +48,13 @@ INLINE u32 warp_prefix_sum(u32 value) {
   return value;
 }
 
-// The first of `count` places for this lane, taken with one atomic a warp.
-INLINE u32 reserve(u32* counter, u32 count) {
-  const u32 through = warp_prefix_sum(count);
-  u32 first = 0;
-  if (threadIdx.x % 32 == 31 && through) first = atomicAdd(counter, through);
-  return __shfl_sync(ALL_LANES, first, 31) + through - count;
+// The sum of `value` over all lower threads.
+INLINE u32 block_offset(u32 value, Shared& shared) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const u32 through = warp_prefix_sum(value);
+  if (lane == 31) shared.warp_totals[warp] = through;
+  __syncthreads();
+  return __reduce_add_sync(ALL_LANES, lane < warp ? shared.warp_totals[lane] : 0) + through - value;
 }
 
 // The k-th largest candidate agrees with `floor` in every bit from `shift` up.
@@ -72,8 +73,7 @@ struct Bracket {
 
   // Fixes the next digit from its histogram, and leaves that zeroed.
   INLINE void narrow(u32* histogram, Shared& shared) {
-    constexpr int OWNED = BINS / THREADS;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first = BINS - OWNED * (threadIdx.x + 1);
+    const int first = BINS - OWNED * (threadIdx.x + 1);
     alignas(16) u32 counts[OWNED];
     u32 sum = 0;
 #pragma unroll
@@ -82,10 +82,7 @@ struct Bracket {
       *(uint4*)(histogram + first + i) = {};
       sum += counts[i] + counts[i + 1] + counts[i + 2] + counts[i + 3];
     }
-    const u32 through = warp_prefix_sum(sum);
-    if (lane == 31) shared.warp_totals[warp] = through;
-    __syncthreads();
-    u32 passed = above + __reduce_add_sync(ALL_LANES, lane < warp ? shared.warp_totals[lane] : 0) + through - sum;
+    u32 passed = above + block_offset(sum, shared);
     if (passed < TOPK && passed + sum >= TOPK) {
 #pragma unroll
       for (int i = OWNED - 1; i >= 0; --i) {
@@ -101,43 +98,65 @@ struct Bracket {
   }
 };
 
-// One block's stretch of a row, read in batches of 16 keys a thread. Keys past its end are 0.
+// One block's stretch of a row: aligned quads of scores, and for a few threads one of the scores left over.
 struct Stretch {
-  static constexpr int BATCH = 16 * THREADS;
+  static constexpr int QUADS = 4;  // a thread has in flight
 
   const float* scores;
-  int begin, end;
+  int begin, end, leftover;
 
-  INLINE int position(int base, int i) const { return base + i / 4 * 4 * THREADS + 4 * threadIdx.x + i % 4; }
+  INLINE Stretch(const float* row, int length, int rank, int blocks) : scores(row) {
+    const int head = min((int)(-(u64)row / 4 % 4), length), quads = (length - head) / 4;
+    const int each = (quads + blocks - 1) / blocks, thread = threadIdx.x;
+    begin = head + 4 * rank * each;
+    end = head + 4 * min(quads, (rank + 1) * each);
+    leftover = thread < head ? thread : thread + 4 * quads;
+    if (rank > 0 || leftover >= length) leftover = -1;
+  }
 
-  INLINE void load(u32 (&keys)[16], int base) const {
-    const bool aligned = (u64)scores % 16 == 0;
-    float4 values[4];
+  // Calls visit(four scores, the first one's position, how many of them count), whole warps at a time.
+  template <typename Visit>
+  INLINE void for_each_quad(Visit visit) const {
+    const int lane = threadIdx.x % 32;
+    const float extra = leftover >= 0 ? __ldg(scores + leftover) : 0;
+#pragma unroll 1
+    for (int base = begin + 4 * threadIdx.x; base - 4 * lane < end; base += 4 * QUADS * THREADS) {
+      float4 quads[QUADS];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (aligned && position(base, 4 * i) + 4 <= end) values[i] = __ldg((const float4*)(scores + position(base, 4 * i)));
+      for (int i = 0; i < QUADS; ++i) quads[i] = __ldg((const float4*)(scores + min(base + 4 * i * THREADS, end - 4)));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int at = position(base, 4 * i);
-      u32* four = keys + 4 * i;
-      if (aligned && at + 4 <= end) {
-        four[0] = ordered(values[i].x), four[1] = ordered(values[i].y);
-        four[2] = ordered(values[i].z), four[3] = ordered(values[i].w);
-      } else {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) four[j] = at + j < end ? ordered(__ldg(scores + at + j)) : 0;
+      for (int i = 0; i < QUADS; ++i) {
+        const int position = base + 4 * i * THREADS;
+        if (position - 4 * lane < end) visit(quads[i], position, position < end ? 4 : 0);
       }
     }
+    if (threadIdx.x < 32) visit(float4{extra}, leftover, leftover >= 0);
   }
 
   template <typename Visit>
-  INLINE void for_each_batch(Visit visit) const {
-#pragma unroll 1
-    for (int base = begin; base < end; base += BATCH) {
-      u32 keys[16];
-      load(keys, base);
-      visit(keys, base);
-    }
+  INLINE void for_each(Visit visit) const {
+    for_each_quad([&](float4 quad, int position, int count) {
+      if (count == 0) return;
+      visit(quad.x, position);
+      if (count == 4) visit(quad.y, position + 1), visit(quad.z, position + 2), visit(quad.w, position + 3);
+    });
+  }
+
+  // Finalists are stored as they were read, and become candidates in the block that gathers them.
+  template <typename Keep>
+  INLINE void append_finalists(Shared& shared, Keep keep) const {
+    for_each_quad([&](float4 quad, int position, int count) {
+      const float values[4] = {quad.x, quad.y, quad.z, quad.w};
+      bool kept[4];
+      u32 total = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total += kept[i] = i < count && keep(values[i], position + i);
+      if (!total) return;
+      uint2* place = shared.finalists + atomicAdd(&shared.finalist_count, total);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (kept[i]) *place++ = {(u32)(position + i), __float_as_uint(values[i])};
+    });
   }
 };
 
@@ -149,7 +168,7 @@ INLINE void share_histogram(Shared& shared, int blocks) {
     const u32 count = shared.histogram[bin];
     if (!count) continue;
     shared.histogram[bin] = 0;
-    for (int rank = 0; rank < blocks; ++rank) peer_add(peer_address(shared.cluster_histogram + bin, rank), count);
+    for (int rank = 0; rank < blocks; ++rank) peer_add(shared.cluster_histogram + bin, rank, count);
   }
   cluster_deliver();
 }
@@ -157,87 +176,101 @@ INLINE void share_histogram(Shared& shared, int blocks) {
 INLINE Bracket collect_finalists(const Stretch& stretch, Shared& shared, int blocks) {
   Bracket bracket;
   do {
-    stretch.for_each_batch([&](const u32(&keys)[16], int base) {
-      if (bracket.shift == 64) {
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
-          if (keys[i]) atomicAdd(shared.histogram + (keys[i] >> (32 - DIGIT_BITS)), 1);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 16; ++i) bracket.count(shared.histogram, candidate(keys[i], stretch.position(base, i)));
-      }
-    });
+    if (bracket.shift == 64)
+      stretch.for_each([&](float score, int) { atomicAdd(shared.histogram + (ordered(score) >> (32 - DIGIT_BITS)), 1); });
+    else
+      stretch.for_each([&](float score, int position) { bracket.count(shared.histogram, candidate(score, position)); });
     __syncthreads();
     if (blocks > 1) share_histogram(shared, blocks);
     bracket.narrow(blocks > 1 ? shared.cluster_histogram : shared.histogram, shared);
     if (blocks > 1) cluster_arrive();  // this block's total is zero again
   } while (bracket.at_least_floor() > HELD * THREADS);
 
-  stretch.for_each_batch([&](const u32(&keys)[16], int base) {
-    u32 kept = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      if (candidate(keys[i], stretch.position(base, i)) >= bracket.floor) kept |= 1 << i;
-    u64* place = shared.finalists + reserve(&shared.finalist_count, __popc(kept));
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      if (kept >> i & 1) *place++ = candidate(keys[i], stretch.position(base, i));
-  });
+  const u32 key = bracket.floor >> 32;
+  if (bracket.shift > 32 && key <= ordered(-minus_infinity())) {  // the floor is a plain score: compare floats
+    const float floor = __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key);
+    stretch.append_finalists(shared, [&](float score, int) { return !(score < floor); });
+  } else {
+    stretch.append_finalists(shared, [&](float score, int position) { return candidate(score, position) >= bracket.floor; });
+  }
   __syncthreads();
   return bracket;
 }
 
 // Deals the lists of all blocks out to this block's threads.
-INLINE void gather_finalists(u64 (&held)[HELD], const Shared& shared, int blocks) {
+INLINE void gather_finalists(u64 (&held)[HELD], const Shared& shared, int blocks, u32 total) {
   const int lane = threadIdx.x % 32;
-  const u32 count = lane < blocks ? peer_load_u32(peer_address(&shared.finalist_count, lane)) : 0;
-  const u32 through = warp_prefix_sum(count), start = through - count, total = __shfl_sync(ALL_LANES, through, 31);
+  const u32 count = lane < blocks && blocks > 1 ? peer_load(&shared.finalist_count, lane) : 0;
+  const u32 start = blocks > 1 ? warp_prefix_sum(count) - count : 0;
 #pragma unroll
   for (int i = 0; i < HELD; ++i) {
-    const u32 at = i * THREADS + threadIdx.x;
-    held[i] = 0;
-    if (at - lane >= total) continue;
+    if (i * THREADS >= total) break;
+    const u32 at = min(i * THREADS + threadIdx.x, total - 1);
+    if (blocks == 1) {
+      held[i] = *(const u64*)(shared.finalists + at);
+      continue;
+    }
     int rank = 0;  // the last block whose list starts at or before `at`
 #pragma unroll
     for (int step = 8; step; step /= 2)
       if (__shfl_sync(ALL_LANES, start, rank + step) <= at) rank += step;
-    const u32 within = at - __shfl_sync(ALL_LANES, start, rank);
-    if (at < total) held[i] = peer_load(peer_address(shared.finalists + within, rank));
+    held[i] = peer_load((const u64*)shared.finalists + (at - __shfl_sync(ALL_LANES, start, rank)), rank);
   }
 }
 
 // Leaves the winners' positions at the start of the histogram.
-INLINE void pick_winners(const u64 (&held)[HELD], Bracket bracket, Shared& shared) {
-  while (bracket.at_least_floor() > TOPK) {
+INLINE void pick_winners(Bracket bracket, Shared& shared, int blocks) {
+  const u32 total = bracket.at_least_floor();
+  u64 held[HELD];
+  gather_finalists(held, shared, blocks, total);
+  const auto for_each_held = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) bracket.count(shared.histogram, held[i]);
+    for (int i = 0; i < HELD; ++i) {
+      if (i * THREADS + threadIdx.x >= total) break;
+      visit(held[i]);
+    }
+  };
+  for_each_held([](u64& value) { value = candidate(__uint_as_float(value >> 32), (int)value); });
+  while (bracket.at_least_floor() > TOPK) {
+    for_each_held([&](u64 value) { bracket.count(shared.histogram, value); });
     __syncthreads();
     bracket.narrow(shared.histogram, shared);
   }
   u32 count = 0;
-#pragma unroll
-  for (int i = 0; i < HELD; ++i) count += held[i] >= bracket.floor;
-  u32* place = shared.histogram + reserve(&shared.winner_count, count);
-#pragma unroll
-  for (int i = 0; i < HELD; ++i)
-    if (held[i] >= bracket.floor) *place++ = ~(u32)held[i];
+  for_each_held([&](u64 value) { count += value >= bracket.floor; });
+  u32* place = shared.histogram + block_offset(count, shared);
+  for_each_held([&](u64 value) {
+    if (value >= bracket.floor) *place++ = ~(u32)value;
+  });
   __syncthreads();
 }
 
 // Winners arrive in the order of their atomics, and attention sums in the order that it is given.
-// A bitonic network in which every comparison is ascending needs no padding.
-INLINE void sort_winners(u32* winners) {
-  for (int size = 2; size < 2 * TOPK; size *= 2) {
-    for (int distance = size / 2; distance; distance /= 2) {
-      for (int pair = threadIdx.x; pair < TOPK; pair += THREADS) {
-        const int low = 2 * pair - (pair & (distance - 1)), high = low ^ (2 * distance == size ? size - 1 : distance);
-        if (high >= TOPK) continue;
-        const u32 a = winners[low], b = winners[high];
-        winners[low] = min(a, b), winners[high] = max(a, b);
-      }
-      __syncthreads();
-    }
+// This is a counting sort on the positions' leading bits, and a plain count within each bucket.
+INLINE void sort_winners(Shared& shared, int length) {
+  u32 *winners = shared.histogram, *ends = shared.cluster_histogram, *bucketed = (u32*)shared.finalists;
+  const int shift = max(32 - __clz(length - 1) - DIGIT_BITS, 0);
+  for (int i = threadIdx.x; i < TOPK; i += THREADS) atomicAdd(ends + (winners[i] >> shift), 1);
+  __syncthreads();
+  u32* owned = ends + OWNED * threadIdx.x;
+  u32 sum = 0;
+  for (int i = 0; i < OWNED; ++i) sum += owned[i];
+  u32 start = block_offset(sum, shared);
+  for (int i = 0; i < OWNED; ++i) {
+    const u32 count = owned[i];
+    owned[i] = start;
+    start += count;
   }
+  __syncthreads();
+  for (int i = threadIdx.x; i < TOPK; i += THREADS) bucketed[atomicAdd(ends + (winners[i] >> shift), 1)] = winners[i];
+  __syncthreads();
+  for (int i = threadIdx.x; i < TOPK; i += THREADS) {
+    const u32 position = bucketed[i], bucket = position >> shift, first = bucket ? ends[bucket - 1] : 0;
+    u32 place = first;
+    for (u32 other = first; other < ends[bucket]; ++other) place += bucketed[other] < position;
+    winners[place] = position;
+  }
+  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const __grid_constant__ Arguments args) {
@@ -246,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const
   const int token = blockIdx.x / args.cluster_size, rank = blockIdx.x % args.cluster_size;
   for (int bin = 4 * threadIdx.x; bin < BINS; bin += 4 * THREADS)
     *(uint4*)(shared.histogram + bin) = *(uint4*)(shared.cluster_histogram + bin) = {};
-  if (threadIdx.x == 0) shared.finalist_count = shared.winner_count = 0;
+  if (threadIdx.x == 0) shared.finalist_count = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -258,26 +291,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const
 
   if (length > TOPK) {
     if (blocks > 1) cluster_arrive();
-    const int each = (length + 4 * blocks - 1) / (4 * blocks) * 4;
-    const Stretch stretch = {args.scores + token * args.score_stride, rank * each, min(length, (rank + 1) * each)};
+    const Stretch stretch(args.scores + token * args.score_stride, length, rank, blocks);
     const Bracket bracket = collect_finalists(stretch, shared, blocks);
-    u64 held[HELD];
     if (blocks > 1) {
       cluster_wait();
       cluster_sync();
-      if (rank > 0) {
-        cluster_sync();  // this block's memory must outlive the first block's reads of it
-        return;
-      }
-      gather_finalists(held, shared, blocks);
-    } else {
-#pragma unroll
-      for (int i = 0; i < HELD; ++i)
-        held[i] = i * THREADS + threadIdx.x < shared.finalist_count ? shared.finalists[i * THREADS + threadIdx.x] : 0;
     }
-    pick_winners(held, bracket, shared);
-    if (blocks > 1) cluster_sync();
-    if (SORTED) sort_winners(shared.histogram);
+    if (rank == 0) pick_winners(bracket, shared, blocks);
+    if (blocks > 1) cluster_leave();
+    if (rank > 0) return;
+    if (SORTED) sort_winners(shared, length);
   }
 
   const int* pages = args.block_table + request * args.table_row_stride;

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix instructions, on 64 x 64 bf16 panels with the 128-byte swizzle.
+// Hopper's warpgroup matrix instructions, on panels of 64 16-bit columns with the 128-byte swizzle.
 #pragma once
 #include "ptx.cuh"
 
@@ -39,6 +39,33 @@ INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
                : "memory");
 }
 
+// d += a @ b^T, with `a` in registers and a panel of 8, 16 or 32 rows
+#define DEFINE_WGMMA_SLIM(name, type)                                                                            \
+  template <int TILES>                                                                                           \
+  INLINE void name(float(&d)[TILES][4], const u32(&a)[4], u64 b) {                                               \
+    if constexpr (TILES == 1)                                                                                    \
+      asm volatile(SLIM("8", type) "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"                         \
+                   : FRAGMENT(d, 0) : OPERANDS(a, b) : "memory");                                                \
+    else if constexpr (TILES == 2)                                                                               \
+      asm volatile(SLIM("16", type) "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"     \
+                   : FRAGMENT(d, 0), FRAGMENT(d, 1) : OPERANDS(a, b) : "memory");                                \
+    else                                                                                                         \
+      asm volatile(SLIM("32", type) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "   \
+                                    "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                     \
+                   : FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3) : OPERANDS(a, b) : "memory"); \
+  }
+#define SLIM(n, type) "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " "
+#define OPERANDS(a, b) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+DEFINE_WGMMA_SLIM(wgmma_slim_f16, "f16")
+DEFINE_WGMMA_SLIM(wgmma_slim_bf16, "bf16")
+
+// Stores four 8 x 8 blocks, each transposed. Lanes 8i to 8i + 7 give the addresses of block i's rows.
+INLINE void store_transposed(void* target, const u32 (&blocks)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target)),
+               "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+               : "memory");
+}
+
 // Stores a warp's 16 x 16 A fragment. Lane l gives the address of row l % 16, chunk l / 16.
 INLINE void store_fragments(void* target, const u32 (&a)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(target)),
@@ -53,15 +80,29 @@ INLINE void pin(float (&d)[TILES][4]) {
   for (int i = 0; i < TILES; ++i) asm volatile("" : FRAGMENT(d, i)::"memory");
 }
 
-template <int TILES>
-INLINE void wgmma_begin(float (&d)[TILES][4]) {
-  pin(d);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+template <int COUNT, int TILES>
+INLINE void pin(float (&d)[COUNT][TILES][4]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) pin(d[i]);
 }
 
-template <int TILES>
-INLINE void wgmma_finish(float (&d)[TILES][4]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Closes a batch, and waits until at most PENDING are running.
+template <int PENDING>
+INLINE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+template <typename Accumulators>
+INLINE void wgmma_begin(Accumulators& d) {
+  pin(d);
+  wgmma_fence();
+}
+
+template <typename Accumulators>
+INLINE void wgmma_finish(Accumulators& d) {
+  wgmma_commit<0>();
   pin(d);
 }
 

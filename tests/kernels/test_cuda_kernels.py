@@ -1,0 +1,135 @@
+"""What is particular to the CUDA kernels: every cluster size, fp16's range, and each path of the top-k."""
+
+from itertools import product
+
+import pytest
+import torch
+
+import mla_dispatch as md
+from mla_dispatch import reference
+from mla_dispatch.backends.interface import Binding, bind
+from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.formats import CACHE_FORMATS
+from mla_dispatch.inputs.codec import encode_kv
+from mla_dispatch.probing.gpu import read_gpu
+from mla_dispatch.problem import Problem
+
+pytestmark = pytest.mark.gpu
+
+SCALE = 0.1352
+SLOTS = 4096
+SM120_SHARED_MEMORY = 101376
+
+
+def kernel_for(name, problem, device, shared_memory=None):
+    gpu = read_gpu(device.index)
+    if gpu.sm < 90 or (name in ("attend_slim", "attend_wide") and gpu.sm != 90):
+        pytest.skip(f"cuda.{name} does not run on SM{gpu.sm}")
+    gpu = gpu.model_copy(update={"shared_memory": shared_memory or gpu.shared_memory})
+    return bind(f"cuda.{name}", Binding(problem, device, gpu, None, Workspace(device), False))
+
+
+@pytest.fixture(params=[1, 2, 3, 8, 11, 16], ids="cluster{}".format)
+def _every_cluster_size(request, monkeypatch):
+    def forced(clusters, pieces, resident):
+        if not resident[request.param]:
+            pytest.skip(f"this GPU has no clusters of {request.param}")
+        return request.param
+
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.tiles.cluster_size", forced)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def random_cache(problem, device, gain=1.0):
+    latent = (torch.randn(SLOTS, 512, device=device) * gain).bfloat16()
+    rope = torch.randn(SLOTS, problem.spec.rope_dim, device=device)
+    return encode_kv(problem.kv_layout, latent, rope).view(SLOTS // 64, 64, -1)
+
+
+def assert_attends(run, kv, q, slots):
+    out, lse = run(kv, q, slots, None, True)
+    expected, expected_lse = reference.attend(kv, q, slots, SCALE)
+    for token in range(len(q)):
+        assert reference.relative_error(out[token], expected[token]) < 5e-3, token
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.usefixtures("_every_cluster_size")
+@pytest.mark.parametrize("rope_dim", [64, 0])
+@pytest.mark.parametrize(
+    ("name", "cache_format", "shared_memory"),
+    [
+        *product(["attend"], CACHE_FORMATS, [None, SM120_SHARED_MEMORY]),
+        *product(["attend_wide"], CACHE_FORMATS, [None]),
+        ("attend_slim", "fp8_ds_mla", None),
+    ],
+)
+def test_attend(device, name, shared_memory, rope_dim, cache_format):
+    for heads, topk in ((8, 2048), (70, 2176), (16, 20)):
+        problem = Problem(md.ModelSpec(heads, 64, topk, SCALE, rope_dim=rope_dim), cache_format)
+        kv = random_cache(problem, device)
+        kv[0].view(torch.uint8).fill_(0xFF)
+        q = torch.randn(5, heads, problem.spec.head_dim, device=device).bfloat16()
+        slots = torch.randint(64, SLOTS, (5, topk), dtype=torch.int32, device=device)
+        slots[1] = -1
+        slots[2, : topk // 2] = -1
+        slots[3, 7:] = -1
+        slots[4, ::3] = SLOTS
+        assert_attends(kernel_for(name, problem, device, shared_memory), kv, q, slots)
+
+
+@pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
+@pytest.mark.parametrize(("query_gain", "cache_gain"), [(1e6, 1e-6), (1e-7, 1e7), (1e5, 1.0), (0.0, 1.0), (1.0, 0.0)])
+def test_attend_beyond_the_range_of_fp16(device, name, query_gain, cache_gain):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE, rope_dim=0), "fp8_ds_mla")
+    q = (torch.randn(2, 16, 512, device=device) * query_gain).bfloat16()
+    slots = torch.randperm(SLOTS, device=device).int().view(2, 2048)
+    assert_attends(kernel_for(name, problem, device), random_cache(problem, device, cache_gain), q, slots)
+
+
+@pytest.mark.parametrize("name", ["attend", "attend_slim"])
+def test_attend_reads_any_scale(device, name):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE), "fp8_ds_mla")
+    kv = random_cache(problem, device)
+    scales = kv[..., 512:528].view(torch.float32)
+    scales *= 10 ** (-6 * torch.rand_like(scales))
+    scales[::5, :, 1] = 0
+    q = torch.randn(2, 16, 576, device=device).bfloat16()
+    assert_attends(kernel_for(name, problem, device), kv, q, torch.randperm(SLOTS, device=device).int().view(2, -1))
+
+
+SCORES = {
+    "spread": lambda x: x,
+    "equal": lambda x: x * 0,  # zeros of both signs
+    "narrow": lambda x: 1 + x * 1e-6,
+    "few values": lambda x: x.relu().round(),
+    "negative": lambda x: -x.abs() - 1,
+    "rising": lambda x: x.sort().values,
+    "infinite": lambda x: x.sign() * torch.inf,
+    "minus infinity": lambda x: torch.where(x > 2.5, x, -torch.inf),
+    "nan": lambda x: torch.where(x > 1.9, -torch.nan, x),
+}
+
+
+@pytest.mark.usefixtures("_every_cluster_size")
+@pytest.mark.parametrize(("topk", "deterministic"), [(2048, False), (1, True), (2176, True), (4096, True)])
+def test_top_k(device, topk, deterministic):
+    problem = Problem(md.ModelSpec(16, 64, topk, SCALE), "bf16", deterministic=deterministic)
+    run = kernel_for("top_k", problem, device)
+    lengths = [-1, 2, topk, topk + 1, 8192, 8193, 30001, 131072]
+    table = torch.stack([torch.randperm(2048, device=device) for _ in lengths]).int()
+    batch = md.Batch.decode(table, torch.tensor(lengths, dtype=torch.int32, device=device))
+    for kind, shape in SCORES.items():
+        scores = shape(torch.randn(len(lengths), 131073, device=device))  # an odd stride misaligns the rows
+        slots = torch.full((len(lengths), topk), -7, dtype=torch.int32, device=device)
+        run(scores, batch, slots)
+        for row, length in enumerate(lengths):
+            seen = scores[row, : max(length, 0)].cpu()
+            assert reference.is_exact_top_k(seen, table[row].cpu(), 64, slots[row].cpu()), (kind, length)
+            if deterministic:
+                best = seen.sort(descending=True, stable=True).indices[:topk].sort().values
+                assert slots[row, : len(best)].tolist() == reference.slots_of(table[row].cpu(), best, 64).tolist()
