@@ -56,6 +56,7 @@ use_venv() {
         echo "$VENV" >"$VENV/.place"
     fi
     export PATH=$VENV/bin:$PATH
+    unset PYTHONDONTWRITEBYTECODE # pip compiles nothing here, so every process would compile torch anew
     stamp=$VENV/.installed-$extras
     if requirements | cmp -s - "$stamp"; then
         return
