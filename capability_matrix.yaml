@@ -134,6 +134,21 @@ ops:
       tolerance: 0.25
       why: The only reader of an FP4 indexer cache. It takes the query in FP4 too.
 
+    - id: cuda-scores
+      kernel: cuda.scores
+      sm: [90]
+      needs: {cuda: "12.9", install: pip install cuda-bindings}
+      when:
+        index_format: {in: [fp8]}
+        index_dim: {in: [128]}
+        index_heads: {max: 64}
+        page_size: {multiple_of: 16}
+      cudagraph: true
+      checked: {90: compiled}
+      why: >-
+        One launch on wgmma that quantizes the query, splits the work by the real lengths, and reads a request's
+        keys once for up to four tokens.
+
     - id: triton-scores
       kernel: triton.scores
       sm: [90, 100, 103, 120, 121]

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from mla_dispatch.backends.cuda_scores import scores as scores
 from mla_dispatch.backends.interface import Attend, Binding, TopK
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.kernels.cuda import tiles

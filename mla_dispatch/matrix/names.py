@@ -19,7 +19,7 @@ ROUTES = {
 # Kernel "x.y" is made by the function `y` of the module `mla_dispatch.backends.x_ops`.
 KERNELS = {
     "write": ("triton.write", "torch.write"),
-    "scores": ("deepgemm.scores", "triton.scores", "torch.scores"),
+    "scores": ("deepgemm.scores", "cuda.scores", "triton.scores", "torch.scores"),
     "top_k": ("cuda.top_k", "triton.top_k", "torch.top_k"),
     "attend": (
         "flashinfer.packed_decode",

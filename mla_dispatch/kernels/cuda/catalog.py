@@ -6,6 +6,7 @@ from functools import partial
 from mla_dispatch.formats import CACHE_FORMATS, FP8_DS_MLA
 from mla_dispatch.kernels.cuda import tiles
 from mla_dispatch.kernels.cuda.build import Program, compile_program
+from mla_dispatch.kernels.cuda.score_tiles import score_program
 from mla_dispatch.kernels.variant import Variant
 from mla_dispatch.problem import Problem
 from mla_dispatch.spec import ModelSpec
@@ -24,6 +25,11 @@ def _programs(sm: int, shared_memory: int) -> Iterator[tuple[str, Program]]:
             if sm == WGMMA_SM and cache_format == FP8_DS_MLA:
                 for heads in (8, 16):
                     yield f"heads{heads}-rope{rope_dim}", tiles.attend_slim_program(problem, heads)
+    if sm == WGMMA_SM:
+        for heads, page_size, quantize in ((64, 64, True), (24, 48, False)):
+            problem = Problem(ModelSpec(16, heads, 2048, 1.0), FP8_DS_MLA, page_size=page_size)
+            for next_n in range(5):
+                yield f"heads{heads}-next{next_n}", score_program(problem, next_n, quantize)
     for topk, deterministic in ((2048, False), (tiles.TOP_K_BINS, True)):
         problem = Problem(ModelSpec(16, 64, topk, 1.0), FP8_DS_MLA, deterministic=deterministic)
         yield f"top{topk}{'-sorted' * deterministic}", tiles.top_k_program(problem)

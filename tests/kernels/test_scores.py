@@ -1,12 +1,30 @@
+"""Our two indexer kernels, on the same cases."""
+
 import pytest
 import torch
 
 from mla_dispatch import reference
-from mla_dispatch.backends import torch_ops, triton_ops
+from mla_dispatch.backends import interface, torch_ops
 from mla_dispatch.inputs import codec
 from mla_dispatch.inputs.batch import Batch
 
 UNTOUCHED = 12345.0
+
+
+@pytest.fixture(params=["triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def indexer(request, bind):
+    """Makes (binding, kernel) for a shape."""
+
+    def make(**shape):
+        binding = bind(**shape)
+        problem, gpu = binding.problem, binding.gpu
+        if request.param == "triton":
+            pytest.importorskip("triton")
+        elif gpu.sm != 90 or gpu.shared_memory < 200_000 or problem.spec.index_heads > 64 or problem.page_size % 16:
+            pytest.skip("the CUDA indexer needs SM90, at most 64 heads and pages of a multiple of 16")
+        return binding, interface.bind(f"{request.param}.scores", binding)
+
+    return make
 
 
 def paged_keys(problem, lengths, device):
@@ -28,7 +46,7 @@ def paged_keys(problem, lengths, device):
     return index, table
 
 
-def check(binding, lengths, new_tokens, e4m3=False, chunk=None):
+def check(binding, run, lengths, new_tokens, e4m3=False, chunk=None):
     problem, device = binding.problem, binding.device
     index, table = paged_keys(problem, lengths, device)
     seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
@@ -43,7 +61,7 @@ def check(binding, lengths, new_tokens, e4m3=False, chunk=None):
         q, weights = torch_ops.quantize_query(q, weights)
     width = table.shape[1] * problem.page_size
     frame = torch.full((batch.num_tokens + 4, -(-width // 4) * 4 + 4), UNTOUCHED, device=device)
-    out, run = frame[: batch.num_tokens, :width], triton_ops.scores(binding)
+    out = frame[: batch.num_tokens, :width]
     for tokens, piece in batch.chunks(chunk or batch.num_tokens):
         run(index, q[tokens].clone(), weights[tokens].clone(), piece, out[tokens])
     for token, (request, visible) in enumerate(reference.visible_lengths(lengths, new_tokens)):
@@ -57,12 +75,12 @@ def check(binding, lengths, new_tokens, e4m3=False, chunk=None):
 
 @pytest.mark.parametrize("index_heads", [64, 32])
 @pytest.mark.parametrize("next_n", [1, 2, 3, 4])
-def test_decode(bind, index_heads, next_n):
-    binding = bind(index_heads=index_heads)
-    check(binding, [700, 0, 1, -(2**31), 257], next_n)
-    check(binding, [40], next_n)  # every loop runs once
+def test_decode(indexer, index_heads, next_n):
+    binding, run = indexer(index_heads=index_heads)
+    check(binding, run, [700, 0, 1, -(2**31), 257], next_n)
+    check(binding, run, [40], next_n)  # every loop runs once
     if binding.device.type == "cuda":
-        check(binding, [131072, 100, 70001, 0, 64] + [900] * 300, next_n)
+        check(binding, run, [131072, 100, 70001, 0, 64] + [900] * 100 + [70] * 450, next_n)
 
 
 @pytest.mark.parametrize(
@@ -74,34 +92,36 @@ def test_decode(bind, index_heads, next_n):
         (24, 6, 3, False),
         (64, 16, 1, False),
         (300, 48, 2, False),
+        (24, 48, 2, True),
     ],
 )
-def test_other_shapes(bind, index_heads, page_size, next_n, e4m3):
-    binding = bind(index_heads=index_heads, page_size=page_size)
-    check(binding, [530, 3, 0], next_n, e4m3)
+def test_other_shapes(indexer, index_heads, page_size, next_n, e4m3):
+    binding, run = indexer(index_heads=index_heads, page_size=page_size)
+    check(binding, run, [530, 3, 0], next_n, e4m3)
     if binding.device.type == "cuda":
-        check(binding, [90001, 17, 30000], next_n, e4m3)
+        check(binding, run, [90001, 17, 30000], next_n, e4m3)
 
 
 @pytest.mark.parametrize("chunk", [None, 5])
-def test_ragged(bind, chunk):
-    binding = bind()
-    check(binding, [300, 9, 50, 7, 0, 260], [1, 9, 0, 2, 1, 6], chunk=chunk)
+def test_ragged(indexer, chunk):
+    binding, run = indexer()
+    check(binding, run, [300, 9, 50, 7, 0, 260], [1, 9, 0, 2, 1, 6], chunk=chunk)
     if binding.device.type == "cuda":
-        check(binding, [5000, 301, 20000], [333, 301, 1], chunk=chunk and 270)
+        check(binding, run, [5000, 301, 20000], [333, 301, 1], chunk=chunk and 270)
 
 
-def test_a_group_that_crosses_two_spans(bind):
-    check(bind(), [0, 300], [254, 7])
+def test_a_group_that_crosses_two_spans(indexer):
+    check(*indexer(), [0, 300], [254, 7])
+    check(*indexer(), [0, 300], [382, 7])
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 256])
-def test_pages_outside_the_cache_score_minus_infinity(bind, device, page_size):
-    binding = bind(page_size=page_size)
+def test_pages_outside_the_cache_score_minus_infinity(indexer, device, page_size):
+    binding, run = indexer(page_size=page_size)
     index, table = paged_keys(binding.problem, [5 * page_size], device)
     table[0, 1], table[0, 2], table[0, 4] = -1, len(index), -(2**31)
     batch = Batch.decode(table, torch.tensor([2**31 - 1], dtype=torch.int32, device=device))
     q, weights = torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device)
-    pages = triton_ops.scores(binding)(index, q, weights, batch, None).view(-1, page_size)
+    pages = run(index, q, weights, batch, None).view(-1, page_size)
     assert pages[[0, 3]].isfinite().all()
     assert (pages[[1, 2, 4, 5, 6]] == -torch.inf).all()
