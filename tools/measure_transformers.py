@@ -28,6 +28,7 @@ CONFIGS = {
     "deepseek-v3.2": (transformers.DeepseekV32Config, {"rope_parameters": YARN}),
     "glm-5": (transformers.GlmMoeDsaConfig, {}),
 }
+SIDES = ("stock", "stock-chunked", "patched", "patched-eager")
 VOCABULARY = 4096
 WARM_STEPS = 4
 
@@ -102,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", choices=CONFIGS, default="deepseek-v3.2", help="whose attention shapes to use")
-    add("--sides", nargs="+", choices=["stock", "stock-chunked", "patched"], default=["stock", "patched"], help="runs")
+    add("--sides", nargs="+", choices=SIDES, default=["stock", "patched"], help="runs")
     add("--contexts", nargs="+", type=int, default=[4096, 8192, 16384, 32768, 131072], help="prompt lengths")
     add("--kv-cache-dtype", default="fp8", help="of the patched model")
     add("--layers", type=int, default=4, help="decoder layers")
@@ -123,7 +124,9 @@ def main() -> None:
     model = build(args.model, args.layers, args.mlp_width, "cuda")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     for side in args.sides:
-        patch(model, args.kv_cache_dtype) if side == "patched" else unpatch(model)
+        unpatch(model)
+        if side.startswith("patched"):
+            patch(model, args.kv_cache_dtype, cuda_graphs=side == "patched")
         measure(model, args.batch, 2560, 2560, 1)  # loads the kernels
         for context in args.contexts:
             figures = best_of(model, context, args.chunk if side == "stock-chunked" else context, args)

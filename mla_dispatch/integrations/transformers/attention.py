@@ -10,7 +10,8 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaAttent
 
 from mla_dispatch.errors import ConfigError, InputError
 from mla_dispatch.integrations.transformers.cache import Ledger, PagedLayer
-from mla_dispatch.integrations.transformers.projections import project, project_out
+from mla_dispatch.integrations.transformers.projections import Projected, project, project_out
+from mla_dispatch.integrations.transformers.replay import Replay
 from mla_dispatch.integrations.transformers.rotation import Rotations, rotations
 from mla_dispatch.integrations.transformers.step import Chunk, Step
 from mla_dispatch.integrations.transformers.weights import UpProjection
@@ -19,9 +20,12 @@ from mla_dispatch.integrations.transformers.weights import UpProjection
 class _Absorbed:
     index_interleaved: bool
     up_projection: UpProjection
+    replay: Replay | None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.up_projection.forget()  # or it would pin the weights that `model.to` is replacing
+        if self.replay is not None:
+            self.replay.forget()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -74,7 +78,8 @@ def require_supported(module: Any) -> None:
         raise ConfigError("patch cannot run attention that tp_plan has sharded; load the model with a device_map")
 
 
-def install(module: Any) -> None:
+def install(module: Any, cuda_graphs: bool) -> None:
+    module.replay = Replay() if cuda_graphs else None
     module.up_projection = UpProjection(module.num_heads, module.qk_nope_head_dim)
     following = (getattr(module.config, "indexer_types", None) or [])[module.layer_idx + 1 :]
     module.passes_selection = following[:1] == ["shared"]
@@ -84,7 +89,7 @@ def install(module: Any) -> None:
 def remove(module: Any) -> None:
     if type(module) in STOCK:
         _set_class(module, STOCK[type(module)])
-        del module.up_projection, module.passes_selection
+        del module.replay, module.up_projection, module.passes_selection
 
 
 def _set_class(module: Any, new: Any) -> None:
@@ -139,8 +144,7 @@ def _attend(
     elif module.passes_selection:
         selection = torch.empty(step.tokens, plan.spec.topk, dtype=torch.int32, device=device)
 
-    def run(tokens: Tensor, chunk: Chunk, turns: Rotations, slots: Tensor | None) -> Tensor:
-        inputs = project(module, tokens, turns, keys)
+    def run(inputs: Projected, chunk: Chunk, slots: Any) -> Tensor:
         plan.write(pool, inputs.latent, inputs.rope, inputs.index_key, chunk.slots)
         if indexed:
             slots = plan.select(pool, inputs.index_q, inputs.index_weights, chunk.batch, out=slots)
@@ -149,13 +153,18 @@ def _attend(
     if len(chunks) == 1 and not step.padded:  # every decode step: its layers share the rotations, and copy nothing
         if (device, dtype) not in step.rotations:
             step.rotations[device, dtype] = _rotations(module, angles, hidden, chunks[0], dtype)
-        output = run(flat, chunks[0], step.rotations[device, dtype], selection)
+        turns, replay = step.rotations[device, dtype], module.replay
+        if replay is None or columns > 1:
+            output = run(project(module, flat, turns, keys), chunks[0], selection)
+        else:
+            with replay.lock:
+                output = run(replay.project(module, flat, turns, keys), chunks[0], selection)
     else:
         output = flat.new_zeros(flat.shape, dtype=dtype)
         for chunk in chunks:
             turns = _rotations(module, angles, hidden, chunk, dtype)
             slots = None if selection is None else selection[chunk.span]
-            output[chunk.source] = run(flat[chunk.source], chunk, turns, slots)
+            output[chunk.source] = run(project(module, flat[chunk.source], turns, keys), chunk, slots)
     return output.view(sequences, columns, width), selection if module.passes_selection else None
 
 

@@ -42,6 +42,10 @@ class PagedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
+    kv: Tensor | None
+    index: Tensor | None
+    _pool: md.Cache | None
+
     def __init__(self, ledger: Ledger, first: bool) -> None:
         super().__init__()
         self.ledger = ledger

@@ -20,11 +20,13 @@ def patch(
     *,
     max_tokens: int = 2048,
     max_context: int | None = None,
+    cuda_graphs: bool = True,
     **options: Any,
 ) -> Model:
     """Changes `model` in place and returns it. Its weights and config stay as they are.
 
-    Prompts pass through attention `max_tokens` at a time. `options` go to `mla_dispatch.plan`.
+    Prompts pass through attention `max_tokens` at a time. With `cuda_graphs`, decode steps replay each layer's
+    projections from a graph. `options` go to `mla_dispatch.plan`.
     """
     decoder = _decoder_of(model)
     from mla_dispatch.integrations.transformers import attention, hooks
@@ -43,7 +45,7 @@ def patch(
 
     unpatch(model)
     for module in modules:
-        attention.install(module)
+        attention.install(module, cuda_graphs)
     before = decoder.register_forward_pre_hook(hooks.BeginStep(plans), with_kwargs=True)
     after = decoder.register_forward_hook(hooks.finish_step, with_kwargs=True)
     setattr(decoder, HOOKS, (before, after))

@@ -5,25 +5,31 @@ straight into the absorbed query. Elementwise RoPE takes seven launches, and a d
 """
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class Rotations(NamedTuple):
-    main: Tensor  # [T, rope_dim, rope_dim]
-    index: Tensor  # [T, index_dim, index_dim]; dimensions past the RoPE part pass through
+class Rotations:
+    """Each token's two matrices, as views of one row. The indexer's passes on the dimensions past its RoPE part."""
+
+    def __init__(self, entries: Tensor, rope_dim: int, index_dim: int) -> None:
+        main, index = entries.split_with_sizes((rope_dim**2, index_dim**2), 1)
+        self.entries = entries
+        self.main = main.view(len(entries), rope_dim, rope_dim)
+        self.index = index.view(len(entries), index_dim, index_dim)
+
+    def over(self, entries: Tensor) -> "Rotations":
+        return Rotations(entries, self.main.shape[1], self.index.shape[1])
 
 
 def rotations(cos: Tensor, sin: Tensor, index_dim: int, index_interleaved: bool) -> Rotations:
     """From the model's [T, rope_dim] tables, whose two halves are equal."""
-    tokens, rope_dim = cos.shape
+    rope_dim = cos.shape[1]
     pairs = rope_dim // 2
     basis, unit = _basis(rope_dim, index_dim, index_interleaved, cos.dtype, cos.device)
     entries = torch.addmm(unit, torch.cat([cos[:, :pairs], sin[:, :pairs]], dim=1), basis)
-    main, index = entries.split([rope_dim**2, index_dim**2], dim=1)
-    return Rotations(main.view(tokens, rope_dim, rope_dim), index.view(tokens, index_dim, index_dim))
+    return Rotations(entries, rope_dim, index_dim)
 
 
 @functools.cache

@@ -40,8 +40,8 @@ def build(family, device, dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config_class(**sizes | particular | overrides))
     for name, weight in model.named_parameters():
-        if weight.dim() == 2:
-            torch.nn.init.normal_(weight, std=1.0 if "embed" in name else weight.shape[1] ** -0.5)
+        if weight.dim() > 1:
+            torch.nn.init.normal_(weight, std=1.0 if "embed" in name else weight.shape[-1] ** -0.5)
         else:
             torch.nn.init.normal_(weight, mean=float("bias" not in name), std=0.1)
     return model.to(device, dtype).eval()

@@ -133,7 +133,7 @@ def test_cache_holds_latents_only_and_growth_needs_no_new_plan(device, monkeypat
 @pytest.mark.gpu
 def test_decoding_without_a_mask_never_waits_for_the_gpu(device):
     model, tokens = patch(build("glm", device, torch.bfloat16), "fp8"), prompts(2, 140, device)
-    cache = model(tokens[:, :120]).past_key_values
+    cache = model.generate(tokens[:, :116], max_new_tokens=5, return_dict_in_generate=True).past_key_values
     torch.cuda.set_sync_debug_mode("error")
     try:
         for column in range(120, 140):
@@ -141,3 +141,10 @@ def test_decoding_without_a_mask_never_waits_for_the_gpu(device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert cache.get_seq_length() == 140
+
+
+def test_mixture_of_experts_layers(device):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 16}  # no pick can flip
+    model, batch = build("glm", device, first_k_dense_replace=1, **experts), left_padded([12, 7], device)
+    expected = model.generate(**batch, max_new_tokens=3)
+    assert torch.equal(patch(model, "bf16").generate(**batch, max_new_tokens=3), expected)
