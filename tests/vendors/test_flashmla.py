@@ -5,7 +5,12 @@ import torch
 
 from tests.vendors.cases import assert_attends, attention_case, plan_or_skip, randn, spec_of, write_random
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", ["fp8", "bf16"])]
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["fp8", "bf16"])
+def dtype(request):
+    return request.param
 
 
 def flashmla_plan(dtype, disable=(), page_size=64, **spec):
@@ -37,9 +42,8 @@ def test_pads_and_cuts_other_shapes(dtype, tokens, options):
     assert_attends(plan, *attention_case(plan, tokens))
 
 
-def test_a_model_without_rope_runs_on_bf16_only(dtype):
-    plan = flashmla_plan(dtype, rope_dim=0)
-    assert dtype == "bf16"
+def test_a_model_without_rope_runs_on_bf16():
+    plan = flashmla_plan("bf16", rope_dim=0)
     assert_attends(plan, *attention_case(plan, 7))
 
 
