@@ -39,7 +39,8 @@ def test_warmup_reaches_every_kind_of_call_and_no_real_cache(monkeypatch):
 
     def recorder(kernel, binding):
         def record(*arguments):
-            calls[op].append((binding.problem.traits, *arguments))
+            if binding.problem.traits.strided_pages:
+                calls[op].append(arguments)
             if op == "scores":
                 return torch.zeros(len(arguments[1]), 64, device=binding.device)
             return arguments[1], None
@@ -47,21 +48,20 @@ def test_warmup_reaches_every_kind_of_call_and_no_real_cache(monkeypatch):
         op = kernel.partition(".")[2]
         return record
 
-    with monkeypatch.context() as patch:
-        plan = make_plan(max_tokens=20, backends=dict.fromkeys(OPS, "triton"))
-        patch.setattr(routing, "bind", recorder)
-        shape = Shape(strided=True, scales="arbitrary")
-        cache = data.poisoned_cache(plan, shape, 3)
-        patch.setattr(plan, "_layouts", {layout for layout in plan._layouts if layout.traits == shape.traits})
-        plan.warmup(max_next_n=3)
+    plan, shape = make_plan(max_tokens=20, backends=dict.fromkeys(OPS, "triton")), Shape(strided=True)
+    cache = data.poisoned_cache(plan, shape, 3)
+    monkeypatch.setattr(routing, "bind", recorder)
+    for executor in plan._executors.values():
+        executor.kernels = routing.Kernels(executor.kernels.decision, plan.device, plan._workspace)
+    plan.warmup(max_next_n=3)
 
     counts = {1, 2, 3, 4, 5, 8, 9, 16, 17, 20}
-    assert {(len(q), lse) for _, _, q, _, _, lse in calls["attend"]} == {(n, lse) for n in counts for lse in (0, 1)}
+    assert {(len(q), lse) for _, q, _, _, lse in calls["attend"]} == {(n, lse) for n in counts for lse in (0, 1)}
     assert {call[-1].dtype for call in calls["write"]} == {torch.int32, torch.int64}
-    kinds = {(batch.next_n, q.dtype) for _, _, q, _, batch, _ in calls["scores"]}
+    kinds = {(batch.next_n, q.dtype) for _, q, _, batch, _ in calls["scores"]}
     assert kinds == {(next_n, dtype) for next_n in range(4) for dtype in (torch.bfloat16, data.E4M3)}
-    assert {kv.stride() for _, kv, *_ in calls["attend"]} == {cache.kv.stride()}
-    assert all(kv.data_ptr() != cache.kv.data_ptr() for _, kv, *_ in calls["attend"])
+    assert {kv.stride() for kv, *_ in calls["attend"]} == {cache.kv.stride()}
+    assert all(kv.data_ptr() != cache.kv.data_ptr() for kv, *_ in calls["attend"])
 
 
 def test_max_next_n_must_be_positive():
