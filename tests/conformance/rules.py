@@ -101,10 +101,19 @@ def serves(rule, shape, kind):
     return any(c.rule == rule for c in _decide(op, rule.backend, shape, shape.traits).candidates[route])
 
 
+def _shapes_for(rule, shapes, kind):
+    """A kernel that reads only bf16 gets every shape in bf16. The indexer's ops read no KV cache."""
+    if op_of(rule) in ("scores", "top_k"):
+        shapes = [replace(shape, dtype="fp8") for shape in shapes]
+    elif not serves(rule, BASE, kind):
+        shapes = [replace(shape, dtype="bf16", scales="pow2") for shape in shapes]
+    return [shape for shape in dict.fromkeys(shapes) if serves(rule, shape, kind)]
+
+
 def cases(ops, shapes=(BASE,), kind="decode", where=lambda rule: True):
     """Parametrizes `rule` and `shape` over the pairs that can run here. Ids start with the rule's."""
     rules = [rule for op in ops.split() for rule in MATRIX.rules(op) if where(rule)]
-    pairs = [pytest.param(r, s, id=f"{r.id}-{s}") for r in rules for s in shapes if serves(r, s, kind)]
+    pairs = [pytest.param(r, s, id=f"{r.id}-{s}") for r in rules for s in _shapes_for(r, shapes, kind)]
     return pytest.mark.parametrize(("rule", "shape"), pairs)
 
 

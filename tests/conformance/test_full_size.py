@@ -56,8 +56,6 @@ def test_decode_at_a_million_positions(rule, shape):
 @cases(" ".join(OPS), [Shape(strided=True), BASE, Shape(dtype="bf16")])
 def test_slots_past_two_gib(rule, shape):
     """Strided pages take the indexer's offsets past 2 GiB too, and bf16 the element offsets past 2**31."""
-    if op_of(rule) in ("scores", "top_k") and shape.dtype == "bf16":
-        pytest.skip("the indexer does not read the KV cache")
     plan = plan_with(rule, shape)
     scene = data.requests(shape, [5000, 100], first_page=60_000)
     check_op(rule, shape, plan, data.cache_for(plan, shape, scene), scene)

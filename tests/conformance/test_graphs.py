@@ -10,7 +10,7 @@ from mla_dispatch import reference
 from mla_dispatch.errors import CaptureError
 from mla_dispatch.matrix.names import OPS
 from tests.conformance import data
-from tests.conformance.rules import BASE, DEVICE, Shape, cases, op_of, plan_with, require
+from tests.conformance.rules import BASE, DEVICE, Shape, cases, plan_with, require
 from tests.conformance.verdicts import assert_attend, assert_select, assert_written
 
 pytestmark = pytest.mark.gpu
@@ -100,8 +100,6 @@ def test_a_thousand_replays(rule, shape):
 @cases(ALL_OPS, [BASE, Shape(dtype="bf16")], where=lambda rule: rule.cudagraph)
 @pytest.mark.parametrize("next_n", [2, 3])
 def test_speculative_replays(rule, shape, next_n):
-    if shape != BASE and op_of(rule) in ("scores", "top_k"):
-        pytest.skip("the indexer does not read the KV cache")
     replay(rule, shape, next_n, 20)
 
 
