@@ -211,7 +211,7 @@ class Runner:
         if self._settings.compile_only:
             return Timing((), "none", call(0), 0)
         if cell.suite == "dispatch":
-            return self._timer.on_host(call)
+            return self._timer.on_host(call, work.sets)
         if cell.suite == "host":
             return self._timer.end_to_end(call, work.sets)
         return self._timer.on_device(call, work.sets, warm=work.warm, capturable=contender.capturable)

@@ -105,6 +105,8 @@ def _sheets(report: Report) -> Iterator[Sheet]:
     if summary:
         yield Sheet("Summary", ["what", "against", "cells", "mean", "worst", "target", ""], [summary], 2)
     yield from (_suite_sheet(suite, results) for suite in SUITES if (results := report.suite(suite)))
+    if slow := targets.slow_choices(report):
+        yield Sheet("Where another rule was faster", ["cell", "the plan's", "the fastest", "by"], [slow], 3)
     problems: dict[tuple[str, str], list[Cell]] = {}
     for result in report.results:
         for entry in result.measurements:

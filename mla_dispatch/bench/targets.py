@@ -11,6 +11,7 @@ Times = Callable[[Result], tuple[float | None, float | None]]
 
 OP_SUITES = ("attend", "scores", "top_k", "write", "prefill")
 MOST_PYTHON_MICROSECONDS = 10
+CHOICE_MARGIN = 1.05
 
 
 def plan_and_peer(result: Result) -> tuple[float | None, float | None]:
@@ -77,7 +78,7 @@ TARGETS = (
     Target("step, Triton only", "the vendors' stack", STEP, _triton_and_peer, {"heads": [16]}),
     Target("prefill attend alone, 16 heads", "FlashMLA", PREFILL, alone_and_peer, PROMPT, each=1),
     Target("prefill scores alone", "DeepGEMM", PREFILL, alone_and_peer, {"op": ["scores"]}, each=0.6),
-    Target("the plan's choice", "the fastest rule", OP_SUITES, _plan_and_fastest_rule, each=1 / 1.05),
+    Target("the plan's choice", "the fastest rule", OP_SUITES, _plan_and_fastest_rule, each=1 / CHOICE_MARGIN),
     Target("host store and load", "a pinned copy", ("host",), plan_and_baseline, each=0.8),
 )
 
@@ -97,6 +98,17 @@ def standings(report: Report) -> list[Standing]:
     """A row for each target that the report has cells for."""
     rows = [_speed(target, [result for result in report.results if target.covers(result)]) for target in TARGETS]
     return [row for row in (*rows, _python_cost(report.suite("dispatch"))) if row]
+
+
+def slow_choices(report: Report) -> list[list[str]]:
+    """[cell, the plan's rule, the fastest rule, its gain] wherever the plan misses the fastest by over the margin."""
+    rows = []
+    for result in report.results:
+        best, chosen = _plan_and_fastest_rule(result)
+        if best and chosen and chosen > CHOICE_MARGIN * best:
+            name = next(entry.name for entry in reversed(result.measurements) if entry.microseconds == best)
+            rows.append([str(result.cell), str(result.chosen), name, f"{chosen / best:.2f}x"])
+    return rows
 
 
 def _pairs(times: Times, results: list[Result]) -> tuple[list[tuple[float, float]], str, bool]:

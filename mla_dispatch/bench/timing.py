@@ -16,7 +16,7 @@ Call = Callable[[int], Outputs]
 SLOW_MICROSECONDS = 2000  # such a call hides its launch, and is repeated less
 FEW_REPEATS = 3
 WARM_CALLS = 16
-HOST_CALLS = 50  # too few to fill the launch queue, which would make the host wait
+HOST_CALLS = 48  # too few to fill the launch queue, which would make the host wait
 
 
 class Timing(NamedTuple):
@@ -90,16 +90,16 @@ class Timer:
             samples.append(1e6 * (time.perf_counter() - start))
         return Timing(samples[1:], "wall", outputs, number % sets)
 
-    def on_host(self, call: Call) -> Timing:
-        """How long an eager call keeps the Python thread."""
+    def on_host(self, call: Call, sets: int) -> Timing:
+        """How long an eager call keeps the Python thread. Other processes only ever add, so the best runs count."""
         samples, calls = [], HOST_CALLS if self.on_gpu else 1
-        for _ in range(2 * self.repeats + 1):
+        for _ in range(4 * self.repeats + 1):
             self.synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
-                outputs = call(0)
+            for number in range(calls):
+                outputs = call(number % sets)
             samples.append(1e6 * (time.perf_counter() - start) / calls)
-        return Timing(samples[1:], "host", outputs, 0)
+        return Timing(sorted(samples)[: self.repeats], "host", outputs, number % sets)
 
     def measure_rates(self) -> Rates:
         """The best that torch gets from this GPU, on a large copy or sum and on large matrix products."""

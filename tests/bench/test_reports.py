@@ -4,7 +4,7 @@ import pytest
 
 from mla_dispatch.bench.results import Report, merge
 from mla_dispatch.bench.tables import to_markdown
-from mla_dispatch.bench.targets import standings
+from mla_dispatch.bench.targets import slow_choices, standings
 from mla_dispatch.errors import ConfigError
 from tests.bench.samples import attend, report, result
 
@@ -32,6 +32,11 @@ def test_the_plan_is_judged_by_its_choice_and_not_by_its_best_rule():
         ("FlashMLA", "1.50x", True),
         ("the fastest rule", "0.50x", False),
     ]
+
+
+def test_a_slow_choice_is_listed_with_its_better():
+    near, far = attend(1, {"ours": 20.8, "other": 20}), attend(8, {"bare": 1, "ours": 20, "other": 10})
+    assert slow_choices(report(near, far)) == [["attend cache=fp8 heads=16 tokens=8", "ours", "other", "2.00x"]]
 
 
 def test_without_a_peer_no_speed_is_claimed():
