@@ -20,6 +20,10 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if _is_dense(tensor) else tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def _dense_fp32(tensor: Tensor) -> Tensor:
+    return _dense(tensor if tensor.dtype is torch.float32 else tensor.float())  # a needless .float() costs 1 us
+
+
 def _dense_rows(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
 
@@ -47,6 +51,7 @@ class Executor:
         rows = max(1, min(problem.max_tokens, score_bytes // (4 * row)))
         with torch.inference_mode(False):
             self._score_buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
+        self._score_view = self._score_buffer
 
     def rows_per_piece(self, pages: int) -> int:
         """How many tokens `select` scores at once, for a block table this wide."""
@@ -71,7 +76,7 @@ class Executor:
         if not tokens or not width:
             return q.new_empty((tokens, width), dtype=torch.float32) if out is None else out
         target = None if width % SCORE_ALIGNMENT else _if_dense(out)
-        scores = self.kernels.scores[batch.kind](tokens)(index, _dense(q), _dense(weights.float()), batch, target)
+        scores = self.kernels.scores[batch.kind](tokens)(index, _dense(q), _dense_fp32(weights), batch, target)
         if self._problem.deterministic:  # kernels leave these columns as they found them
             unseen = torch.arange(width, device=self._device) >= batch.visible(width)[:, None]
             scores.masked_fill_(unseen, -torch.inf)
@@ -114,8 +119,10 @@ class Executor:
 
     def _select_piece(self, index: Tensor, q: Tensor, weights: Tensor, batch: Batch, width: int, out: Tensor) -> None:
         tokens = batch.num_tokens
-        buffer = self._score_buffer.as_strided((tokens, width), (_score_stride(width), 1))
-        scores = self.kernels.scores[batch.kind](tokens)(index, _dense(q), _dense(weights.float()), batch, buffer)
+        if self._score_view.shape != (tokens, width):  # every layer of a step wants the same view
+            self._score_view = self._score_buffer.as_strided((tokens, width), (_score_stride(width), 1))
+        kernel = self.kernels.scores[batch.kind](tokens)
+        scores = kernel(index, _dense(q), _dense_fp32(weights), batch, self._score_view)
         self.kernels.top_k(tokens)(scores, batch, out)
 
     def _slots_for(self, batch: Batch, out: Tensor | None) -> Tensor:

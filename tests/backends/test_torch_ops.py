@@ -70,7 +70,7 @@ def test_a_geometry_that_no_fast_kernel_takes(dtype):
 def test_the_torch_indexer_warns_once_and_turns_graphs_off():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        step = Step(make_plan(disable=["triton", "deepgemm"]))
+        step = Step(make_plan(disable=["triton", "deepgemm", "cuda"]))
         step.run()
         step.run()
     messages = [str(warning.message) for warning in caught if warning.category is FallbackWarning]

@@ -108,3 +108,11 @@ def test_inference_mode_autograd_and_autocast_do_not_matter(made, used):
         results = step.run()
     assert not any(result.requires_grad for result in results)
     step.verify(results)
+
+
+def test_a_plan_goes_in_and_out_of_inference_mode():
+    step = Step(make_plan(backends={"scores": "torch"}))
+    for inference in (True, False, True):
+        with torch.inference_mode(inference):
+            results = step.run()
+        step.verify(results)

@@ -16,9 +16,9 @@ def test_padding_and_garbage_in_unused_entries_pass(new):
 @cases(" ".join(OPS))
 def test_a_slot_or_page_outside_the_cache_is_reported_before_the_kernel_runs(rule, shape):
     plan = plan_with(rule, shape, check=True)
-    step, op = Step(plan, [200, 70]), op_of(rule)
+    step, op = Step(plan, [200, 70], shape=shape), op_of(rule)
     cache, (*new, index_q, weights, q) = step.cache, step.inputs
-    past, before = cache.num_pages * 64, cache.kv.clone()
+    past, before = cache.num_pages * 64, data.as_bytes(cache.kv).clone()
     slots = data.ints([[-1] * shape.topk] * 2)
     step.targets[1], step.scene.table[1, 1], slots[1, 5] = past, -2, past
     call, message = {
@@ -29,7 +29,7 @@ def test_a_slot_or_page_outside_the_cache_is_reported_before_the_kernel_runs(rul
     }[op]
     with pytest.raises(md.MLADispatchError, match=message):
         call()
-    assert cache.kv.equal(before)
+    assert data.as_bytes(cache.kv).equal(before)
 
 
 @pytest.mark.parametrize(
