@@ -10,7 +10,6 @@ from mla_dispatch.backends.cuda_scores import scores as scores
 from mla_dispatch.backends.interface import Attend, Binding, TopK
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.kernels.cuda import tiles
-from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.launch import load
 
 # The fields of `Arguments` in attention.cuh and in top_k.cu.
@@ -20,30 +19,26 @@ TOP_K_ARGUMENTS = "6P4q3i"
 
 def attend(binding: Binding) -> Attend:
     assert binding.gpu is not None
-    return _attend_with(binding, tiles.attend_program(binding.problem, binding.gpu.shared_memory))
+    return _attend_with(binding, tiles.attend_tiling(binding.problem, binding.gpu.shared_memory))
 
 
 def attend_slim(binding: Binding) -> Attend:
-    return _attend_with(
-        binding, tiles.attend_slim_program(binding.problem, 8 if binding.problem.spec.num_heads <= 8 else 16)
-    )
+    return _attend_with(binding, tiles.attend_slim_tiling(binding.problem))
 
 
 def attend_wide(binding: Binding) -> Attend:
-    return _attend_with(binding, tiles.attend_wide_program(binding.problem))
+    return _attend_with(binding, tiles.attend_wide_tiling(binding.problem))
 
 
-def _attend_with(binding: Binding, program: Program) -> Attend:
+def _attend_with(binding: Binding, tiling: tiles.Tiling) -> Attend:
     problem, device = binding.problem, binding.device
     spec, page_size, element_bytes = problem.spec, problem.page_size, problem.kv_layout.element_bytes
-    kernel = load(program, ATTEND_ARGUMENTS, device.index)
-    block_heads, tile_keys = tiles.ATTEND_TILES[program.name]
-    block_heads = dict(program.defines).get("BLOCK_HEADS", block_heads)
-    groups, scale_log2 = -(-spec.num_heads // block_heads), spec.softmax_scale / math.log(2)
+    kernel = load(tiling.program, ATTEND_ARGUMENTS, device.index)
+    groups, scale_log2 = -(-spec.num_heads // tiling.heads), spec.softmax_scale / math.log(2)
 
     @functools.cache
     def splits_for(tokens: int) -> int:
-        return tiles.cluster_size(tokens * groups, -(-spec.topk // tile_keys), kernel.resident_clusters)
+        return tiles.cluster_size(tokens * groups, -(-spec.topk // tiling.keys), kernel.resident_clusters)
 
     def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         tokens = q.shape[0]
@@ -72,12 +67,15 @@ def _attend_with(binding: Binding, program: Program) -> Attend:
 
 
 def top_k(binding: Binding) -> TopK:
+    assert binding.gpu is not None
     page_size = binding.problem.page_size
     kernel = load(tiles.top_k_program(binding.problem), TOP_K_ARGUMENTS, binding.device.index)
+    # The kernel is bound by its instructions, so splitting a row helps only while it reaches idle SMs.
+    resident = tiles.one_block_per_sm(kernel.resident_clusters, binding.gpu.sm_count)
 
     @functools.lru_cache(maxsize=4096)
     def blocks_for(tokens: int, stretches: int) -> int:
-        return tiles.cluster_size(tokens, stretches, kernel.resident_clusters)
+        return tiles.cluster_size(tokens, stretches, resident)
 
     def run(scores: Tensor, batch: Batch, out: Tensor) -> None:
         table, token_map = batch.block_table, batch.token_map

@@ -34,3 +34,8 @@ def test_too_little_shared_memory_does_not_compile():
 )
 def test_clusters_grow_only_while_all_run_at_once(clusters, pieces, expected):
     assert tiles.cluster_size(clusters, pieces, {1: 396, 2: 198, 4: 92, 8: 45, 16: 0}) == expected
+
+
+def test_resident_clusters_are_counted_without_sharing_sms():
+    assert tiles.one_block_per_sm({1: 264, 2: 132, 16: 14}, 132) == {1: 132, 2: 66, 16: 7}
+    assert tiles.one_block_per_sm({1: 188, 8: 22, 16: 0}, 188) == {1: 188, 8: 22, 16: 0}

@@ -3,6 +3,7 @@
 // Rows are gathered by asynchronous copies and stay in the cache's format in shared memory. Each of the four
 // warps owns 128 latent columns, which is one FP8 scale tile: it holds that slice of the query and of the output
 // in registers, and the warps add up their partial logits through shared memory.
+// The build also defines STAGES and BLOCKS_PER_SM.
 #include "rows.cuh"
 
 constexpr int HEADS = 16, KEYS = 32, WARPS = 4;
@@ -15,7 +16,6 @@ union Shared {
     u8 tiles[STAGES][KEYS * PITCH];
     float4 partial_logits[WARPS][4][32];
     u32 valid[STAGES];  // bit k: key k of that tile is in the cache
-    u64 filled[STAGES];
   };
   Work::Partial partial;
 };
@@ -73,26 +73,10 @@ struct Query {
 };
 
 // Starts the copy of a tile whose key k is in lane k's `slot`.
-__device__ const uint4 zero_row[CHUNKS] = {};
-INLINE void wait_for_phase(u64* barrier, u32 parity) {
-  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
-}
-INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot, int warp, int lane) {
+INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot) {
   const u32 valid = __ballot_sync(ALL_LANES, args.holds(slot));
   if (threadIdx.x == 0) shared.valid[stage] = valid;
-  u8* tile = shared.tiles[stage];
-  if (BULK) {
-    const u32 barrier = shared_address(shared.filled + stage);
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(valid ? KEYS * USED_BYTES : 0) : "memory");
-    if (valid && lane / 8 == warp) {
-      const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
-      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(tile) + lane * PITCH), "l"(row), "n"(USED_BYTES), "r"(barrier) : "memory");
-    }
-    __syncwarp();
-    return;
-  }
-  if (valid) gather_rows(args, tile, slot);
+  if (valid) gather_rows(args, shared.tiles[stage], slot);
   commit_copies();
 }
 
@@ -236,10 +220,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Shared& shared = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Work work(args);
-  if (BULK) {
-    if (threadIdx.x < STAGES) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(shared.filled + threadIdx.x)) : "memory");
-    __syncthreads();
-  }
   wait_for_previous_kernel();
 
   int slots[STAGES];
@@ -247,19 +227,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   for (int stage = 0; stage < STAGES; ++stage) slots[stage] = work.slot(stage, lane);
   Query query(work, warp, lane);
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(args, shared, stage, slots[stage], warp, lane);
+  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(args, shared, stage, slots[stage]);
   if (FP8) query.to_f16();
 
   Accumulator accumulator;
   int next_slot = slots[STAGES - 1], stage = 0, free_stage = STAGES - 1;
   for (int tile = 0; tile < work.tiles; ++tile) {
-    if (!BULK) wait_for_copies<STAGES - 2>();
+    wait_for_copies<STAGES - 2>();
     __syncthreads();
     // Loads return in order, so one that followed the copies would wait for them.
     const int slot = next_slot;
     next_slot = work.slot(tile + STAGES, lane);
-    fetch_tile(args, shared, free_stage, slot, warp, lane);
-    if (BULK) wait_for_phase(shared.filled + stage, tile / STAGES % 2);
+    fetch_tile(args, shared, free_stage, slot);
     if (shared.valid[stage]) accumulator.add_tile(query, shared, stage, args.scale_log2);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;

@@ -1,4 +1,4 @@
-// Sparse attention over an FP8 cache for 8, 16 or 32 heads a block, on Hopper's wgmma.
+// Sparse attention over an FP8 cache for 8 or 16 heads a block, on Hopper's wgmma.
 //
 // wgmma wants 64 rows, which so few heads cannot fill. Both products are therefore transposed: keys, then latent
 // columns, are the rows, converted from e4m3 straight into registers, and the heads are the columns.
@@ -9,7 +9,7 @@
 constexpr int HEADS = BLOCK_HEADS, KEYS = 64, WARPS = 4, SCALE_TILES = 4;
 constexpr int OCTETS = HEADS / 8;
 constexpr int HELD = HEADS / 4;  // heads a lane holds: two of each eight
-constexpr int BATCH = HEADS < 32 ? 4 : 2;  // products in progress together, as registers allow
+constexpr int BATCH = 4;         // products in progress together
 constexpr int HEAD_PANEL = HEADS * 128;
 
 using Work = Share<HEADS, KEYS>;
@@ -216,10 +216,11 @@ struct Accumulator {
       store_transposed(shared.weights[first_tile + lane / 16] + swizzled(8 * octet + lane % 8, 2 * warp + lane / 8 % 2),
                        blocks);
     }
-    if (!NOFENCE) publish_to_wgmma();
+    publish_to_wgmma();
     if (__any_sync(ALL_LANES, changed)) {
 #pragma unroll
-      for (int i = 0; i < 32 * OCTETS; ++i) sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] *= factors[i / 4 % OCTETS * 2 + i % 2];
+      for (int i = 0; i < 32 * OCTETS; ++i)
+        sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] *= factors[i / 4 % OCTETS * 2 + i % 2];
     }
     __syncthreads();
     add_values(sums, shared, tile);
@@ -256,15 +257,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_slim(const __gri
   wait_for_previous_kernel();
 
   int2 slots[STAGES];
-  QueryPart query[(HEADS + 15) / 16];
+  QueryPart query;
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage) slots[stage] = slots_of(work, stage);
-#pragma unroll
-  for (int i = 0; i < HEADS; i += 16) query[i / 16].load(work, i + threadIdx.x / 8);
+  query.load(work, threadIdx.x / 8);
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(args, shared, stage, slots[stage]);
-#pragma unroll
-  for (int i = 0; i < HEADS; i += 16) query[i / 16].store(shared, i + threadIdx.x / 8);
+  query.store(shared, threadIdx.x / 8);
   publish_to_wgmma();
 
   Accumulator accumulator;

@@ -55,7 +55,7 @@ struct RowPart {
   }
 
   INLINE void store(u8* tile, int key, int part) const {
-    const int swap = part / 4;  // the two panels' threads write their halves in opposite order, to miss each other's banks
+    const int swap = part / 4;  // two panels' threads write their halves in opposite order, on other banks
     u8* first = tile + swap * PANEL_BYTES + swizzled(key, part % 4 * 2 + swap);
     u8* second = tile + swap * PANEL_BYTES + swizzled(key, part % 4 * 2 + 1 - swap);
 #pragma unroll
@@ -80,34 +80,26 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
   const int lane = thread % 32, part = thread % 8;
   int low = work.slot(0, lane), high = work.slot(0, 32 + lane);
   int next_low = work.slot(1, lane), next_high = work.slot(1, 32 + lane);
-  RowPart rows[4];
-  if (FP8 && ROLL) {
-#pragma unroll
-    for (int pass = 0; pass < 4; ++pass)
-      rows[pass].load(args, __shfl_sync(ALL_LANES, pass < 2 ? low : high, pass % 2 * 16 + thread / 8), part);
-  }
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % 2;
     const u64 valid = __ballot_sync(ALL_LANES, args.holds(low)) | (u64)__ballot_sync(ALL_LANES, args.holds(high)) << 32;
     int slots[4];
+    RowPart rows[4];
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
       slots[pass] = __shfl_sync(ALL_LANES, pass < 2 ? low : high, pass % 2 * 16 + thread / 8);
-      if (FP8 && !ROLL) rows[pass].load(args, slots[pass], part);
+      if (FP8) rows[pass].load(args, slots[pass], part);
     }
     low = next_low, high = next_high;
     next_low = work.slot(tile + 2, lane), next_high = work.slot(tile + 2, 32 + lane);
 
     if (tile >= 2) barrier_wait(EMPTIED + stage, 3);
-    if (valid || ROLL) {
+    if (valid) {
 #pragma unroll
       for (int pass = 0; pass < 4; ++pass) {
         const int key = 16 * pass + thread / 8;
         if (FP8) rows[pass].store(shared.tiles[stage][0], key, part);
         else copy_bf16_row(shared.tiles[stage][0], key, part, args.row(slots[pass]), args.holds(slots[pass]));
-        if (FP8 && ROLL && pass % ROLL == ROLL - 1)
-          for (int done = pass + 1 - ROLL; done <= pass; ++done)
-            rows[done].load(args, __shfl_sync(ALL_LANES, done < 2 ? low : high, done % 2 * 16 + thread / 8), part);
       }
     }
     if (thread == 0) shared.valid[stage] = valid;
@@ -115,7 +107,7 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
       commit_copies();
       wait_for_copies<0>();
     }
-    if (!LATE) publish_to_wgmma();
+    publish_to_wgmma();
     barrier_arrive(FILLED + stage, 2);
   }
 }
@@ -168,7 +160,6 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % 2;
     barrier_wait(FILLED + stage, 2);
-    if (LATE) publish_to_wgmma();
     const u64 valid = shared.valid[stage];
     if (valid) {
       const u64 query = panel_descriptor(shared.query), keys = panel_descriptor(shared.tiles[stage]);
@@ -246,13 +237,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
   wait_for_previous_kernel();
   if (role == 0) {
-    grow_registers<RA>();
+    grow_registers<192>();
     run_leader(work, shared, thread);
   } else if (role == 1) {
-    shrink_registers<RB>();
+    shrink_registers<160>();
     run_follower(work, shared, thread);
   } else {
-    shrink_registers<504 - RA - RB>();
+    shrink_registers<152>();
     run_loader(work, shared, thread);
   }
   if (args.splits > 1) work.merge<384>(shared.partial);

@@ -1,6 +1,7 @@
 """Every form of the CUDA kernels that a GPU can select, for cross-compiling."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from mla_dispatch.formats import CACHE_FORMATS, FP8_DS_MLA
@@ -19,12 +20,13 @@ def _programs(sm: int, shared_memory: int) -> Iterator[tuple[str, Program]]:
     for cache_format in CACHE_FORMATS:
         for rope_dim in (64, 0):
             problem = Problem(ModelSpec(16, 64, 2048, 1.0, rope_dim=rope_dim), cache_format)
-            yield f"{cache_format}-rope{rope_dim}", tiles.attend_program(problem, shared_memory)
+            yield f"{cache_format}-rope{rope_dim}", tiles.attend_tiling(problem, shared_memory).program
             if sm == WGMMA_SM:
-                yield f"{cache_format}-rope{rope_dim}", tiles.attend_wide_program(problem)
+                yield f"{cache_format}-rope{rope_dim}", tiles.attend_wide_tiling(problem).program
             if sm == WGMMA_SM and cache_format == FP8_DS_MLA:
-                for heads in (8, 16):
-                    yield f"heads{heads}-rope{rope_dim}", tiles.attend_slim_program(problem, heads)
+                for heads in tiles.SLIM_HEADS:
+                    slim = replace(problem, spec=replace(problem.spec, num_heads=heads))
+                    yield f"heads{heads}-rope{rope_dim}", tiles.attend_slim_tiling(slim).program
     if sm == WGMMA_SM:
         for heads, page_size, quantize in ((64, 64, True), (24, 48, False)):
             problem = Problem(ModelSpec(16, heads, 2048, 1.0), FP8_DS_MLA, page_size=page_size)

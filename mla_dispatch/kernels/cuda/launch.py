@@ -13,7 +13,6 @@ from mla_dispatch.errors import MLADispatchError
 from mla_dispatch.kernels.cuda.build import Program, cached_cubin
 
 CLUSTER_SIZES = range(1, 17)
-OVERLAP_LAUNCH = True
 
 Attribute = driver.CUfunction_attribute
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -30,7 +29,7 @@ def _configuration(program: Program, cluster: int) -> Any:
     shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster, 1, 1
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = int(OVERLAP_LAUNCH)
+    overlap.value.programmaticStreamSerializationAllowed = 1  # each kernel waits before it touches global memory
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1

@@ -51,16 +51,8 @@ INLINE uint2 e4m3_to_f16(u32 bytes) {
   return pairs;
 }
 
-template <int SELECTOR>
-INLINE u32 shifted_pair(u32 bytes) {
-  u32 pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "n"(SELECTOR));
-  return pair << 7 & 0xbf80bf80u;
-}
-INLINE uint2 values_to_f16(u32 bytes) {
-  if (BITS) return {shifted_pair<0xa280>(bytes), shifted_pair<0xb391>(bytes)};
-  return e4m3_to_f16(__byte_perm(bytes, 0, 0x3120));
-}
+// From load_transposed, a lane has two columns of two keys. This gives each column's pair of keys.
+INLINE uint2 values_to_f16(u32 bytes) { return e4m3_to_f16(__byte_perm(bytes, 0, 0x3120)); }
 
 INLINE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
@@ -92,5 +84,5 @@ struct ScaleRange {
   }
 
   INLINE float gain() const { return WEIGHT_GAIN * power_of_two(254 - exponent); }
-  INLINE float unit() const { return power_of_two(exponent) / WEIGHT_GAIN * (BITS ? 256 : 1); }
+  INLINE float unit() const { return power_of_two(exponent) / WEIGHT_GAIN; }
 };

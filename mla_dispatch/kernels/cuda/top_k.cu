@@ -176,10 +176,11 @@ INLINE void share_histogram(Shared& shared, int blocks) {
 INLINE Bracket collect_finalists(const Stretch& stretch, Shared& shared, int blocks) {
   Bracket bracket;
   do {
+    u32* histogram = shared.histogram;
     if (bracket.shift == 64)
-      stretch.for_each([&](float score, int) { atomicAdd(shared.histogram + (ordered(score) >> (32 - DIGIT_BITS)), 1); });
+      stretch.for_each([&](float score, int) { atomicAdd(histogram + (ordered(score) >> (32 - DIGIT_BITS)), 1); });
     else
-      stretch.for_each([&](float score, int position) { bracket.count(shared.histogram, candidate(score, position)); });
+      stretch.for_each([&](float score, int position) { bracket.count(histogram, candidate(score, position)); });
     __syncthreads();
     if (blocks > 1) share_histogram(shared, blocks);
     bracket.narrow(blocks > 1 ? shared.cluster_histogram : shared.histogram, shared);
@@ -191,7 +192,7 @@ INLINE Bracket collect_finalists(const Stretch& stretch, Shared& shared, int blo
     const float floor = __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key);
     stretch.append_finalists(shared, [&](float score, int) { return !(score < floor); });
   } else {
-    stretch.append_finalists(shared, [&](float score, int position) { return candidate(score, position) >= bracket.floor; });
+    stretch.append_finalists(shared, [&](float score, int at) { return candidate(score, at) >= bracket.floor; });
   }
   __syncthreads();
   return bracket;

@@ -39,20 +39,16 @@ INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
                : "memory");
 }
 
-// d += a @ b^T, with `a` in registers and a panel of 8, 16 or 32 rows
+// d += a @ b^T, with `a` in registers and a panel of 8 or 16 rows
 #define DEFINE_WGMMA_SLIM(name, type)                                                                            \
   template <int TILES>                                                                                           \
   INLINE void name(float(&d)[TILES][4], const u32(&a)[4], u64 b) {                                               \
     if constexpr (TILES == 1)                                                                                    \
       asm volatile(SLIM("8", type) "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"                         \
                    : FRAGMENT(d, 0) : OPERANDS(a, b) : "memory");                                                \
-    else if constexpr (TILES == 2)                                                                               \
+    else                                                                                                         \
       asm volatile(SLIM("16", type) "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"     \
                    : FRAGMENT(d, 0), FRAGMENT(d, 1) : OPERANDS(a, b) : "memory");                                \
-    else                                                                                                         \
-      asm volatile(SLIM("32", type) "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "   \
-                                    "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                     \
-                   : FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3) : OPERANDS(a, b) : "memory"); \
   }
 #define SLIM(n, type) "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " "
 #define OPERANDS(a, b) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
