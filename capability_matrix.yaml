@@ -45,7 +45,7 @@ ops:
         rope_dim: {in: [0, 64]}
         index_dim: {in: [128]}
       cudagraph: true
-      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: One launch quantizes and writes both caches.
 
     - id: torch-write
@@ -54,6 +54,7 @@ ops:
       portable: true
       cpu: always
       cudagraph: true
+      checked: {90: ran}
       why: The last resort. Runs anywhere, at any geometry.
 
   scores:
@@ -69,8 +70,11 @@ ops:
         index_dim: {in: [128]}
         index_heads: {max: 64}
         page_size: {in: [64]}
+      fastest_when:
+        - {batch: {in: [ragged]}, tokens: {min: 1024}}
       cudagraph: true
-      why: Near the memory floor once there is work, and the fastest prefill.
+      checked: {90: ran}
+      why: The fastest on long prompts. In decode ours matches it, with no schedule to build and one launch fewer.
 
     - id: deepgemm-sm100
       kernel: deepgemm.scores
@@ -144,7 +148,7 @@ ops:
         index_heads: {max: 64}
         page_size: {multiple_of: 16}
       cudagraph: true
-      checked: {90: compiled}
+      checked: {90: ran}
       why: >-
         One launch on wgmma that quantizes the query, splits the work by the real lengths, and reads a request's
         keys once for up to four tokens.
@@ -159,8 +163,10 @@ ops:
       when:
         index_format: {in: [fp8]}
         index_dim: {in: [128]}
+      fastest_when: # elsewhere it yields to a vendor's kernel, even one outside its own best range
+        - {batch: {in: [speculative]}}
       cudagraph: true
-      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: FP8 paged MQA that quantizes the query itself, and reads a request's keys once for all its tokens.
 
     - id: torch-scores
@@ -171,6 +177,7 @@ ops:
       when:
         index_format: {in: [fp8]}
       cudagraph: false
+      checked: {90: ran}
       why: >-
         The last resort. It scores the whole width of the block table through large temporaries,
         which a graph would keep for good.
@@ -194,7 +201,7 @@ ops:
       cpu: interpreter
       needs: {install: pip install triton}
       cudagraph: true
-      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: The portable exact radix select, fused with the page lookup.
 
     - id: torch-top-k
@@ -203,6 +210,7 @@ ops:
       portable: true
       cpu: always
       cudagraph: true
+      checked: {90: ran}
       why: The last resort. Runs anywhere.
 
   attend:
@@ -287,9 +295,10 @@ ops:
       needs: *flashmla-decode
       when: *flashmla-fp8
       fastest_when:
-        - {num_heads: {min: 33}, tokens: {min: 8}}
+        - {num_heads: {min: 65}, tokens: {min: 64}}
       cudagraph: true
-      why: The fastest with many heads. It pads fewer to 64.
+      checked: {90: ran}
+      why: The fastest with 128 heads and many tokens, where two blocks share each row's dequantizing.
 
     - id: flashmla-bf16-sm90
       kernel: flashmla.sparse_prefill
@@ -297,9 +306,24 @@ ops:
       needs: *flashmla-prefill
       when: *flashmla-bf16
       fastest_when:
-        - {num_heads: {min: 33}, tokens: {min: 48}}
+        - {num_heads: {min: 64}, tokens: {min: 512}}
       cudagraph: true
-      why: The fastest with many heads and tokens. It never splits a row, so a few tokens leave most SMs idle.
+      checked: {90: ran}
+      why: The fastest on prompts with many heads. It never splits a row, so a few tokens leave most SMs idle.
+
+    - id: triton-attend-bf16
+      kernel: triton.attend
+      sm: [90]
+      needs: {install: pip install triton}
+      when:
+        cache_format: {in: [bf16]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+      fastest_when:
+        - {tokens: {max: 1}}
+      cudagraph: true
+      checked: {90: ran}
+      why: Has nothing to convert in a bf16 cache, and spreads a single token over more SMs than a cluster holds.
 
     - id: cuda-attend-wide
       kernel: cuda.attend_wide
@@ -310,8 +334,10 @@ ops:
         rope_dim: {in: [0, 64]}
         scales: {in: [pow2]}
       fastest_when:
-        - {num_heads: {min: 33}, tokens: {min: 5}}
-        - {num_heads: {min: 17}, tokens: {min: 48}}
+        - {num_heads: {min: 65}, tokens: {min: 4}}
+        - {num_heads: {min: 33}, tokens: {min: 7}}
+        - {num_heads: {min: 17}, tokens: {min: 17}}
+        - {cache_format: {in: [bf16]}, tokens: {min: 4}}
       cudagraph: true
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
@@ -325,7 +351,7 @@ ops:
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [0, 64]}
       cudagraph: true
-      checked: {90: compiled}
+      checked: {90: ran}
       why: >-
         8 or 16 heads a block on wgmma, with the keys as the product's rows, so tensor-parallel ranks do not pay for 64.
 
@@ -350,8 +376,12 @@ ops:
       when:
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [0, 64]}
+      fastest_when: # elsewhere it yields to a vendor's kernel, even one outside its own best range
+        - {num_heads: {max: 32}, tokens: {max: 8}}
+        - {cache_format: {in: [bf16]}, num_heads: {max: 16}}
+        - {tokens: {max: 1}}
       cudagraph: true
-      checked: {90: compiled, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
+      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: The portable split-row attention. Reads either cache format in place.
 
     - id: torch-attend
@@ -360,4 +390,5 @@ ops:
       portable: true
       cpu: always
       cudagraph: true
+      checked: {90: ran}
       why: The last resort. Runs anywhere, at any geometry.

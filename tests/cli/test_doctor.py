@@ -159,7 +159,7 @@ def test_a_report_carries_its_verdicts_and_tuning(run, tmp_path):
     report["tuning"] = {"attend": [[4, "torch-attend"]]}
     replayed = run("--env", save(tmp_path / "report.json", report), "--json")
     assert (backends(replayed, "top_k"), backends(replayed, "attend")) == (["torch"], ["torch", "triton"])
-    assert backends(run("--env", tmp_path / "report.json", "--tp", 2, "--json"), "attend") == ["triton"]
+    assert set(backends(run("--env", tmp_path / "report.json", "--tp", 2, "--json"), "attend")) == {"triton"}
 
 
 def test_stored_tuning_reaches_plan_and_doctor(run, model, device):

@@ -12,7 +12,19 @@ from tests.contract.releases import RECORDS
 from tests.vendors.cases import spec_of
 
 
-def decide(name, sm, dtype="auto", *, forced=None, traits=None, torch="2.13.0", nvcc="13.0", spec=None, **options):
+def decide(
+    name,
+    sm,
+    dtype="auto",
+    *,
+    forced=None,
+    disabled=None,
+    traits=None,
+    torch="2.13.0",
+    nvcc="13.0",
+    spec=None,
+    **options,
+):
     environment = suppose(md.Environment.from_json((RECORDS / f"{name}.json").read_text()), sm)
     toolchain = environment.toolchain.model_copy(update={"torch": torch, "nvcc": nvcc})
     options = {"max_tokens": 4096, **options}
@@ -59,7 +71,7 @@ VLLM_GEMM, VLLM_MLA = "vllm.third_party.deep_gemm", "vllm.third_party.flashmla.f
 )
 def test_the_vendor_that_runs(sm, name, fp8_scores, fp4_scores, fp8_attend, bf16_attend):
     fp8, fp4 = decide(name, sm, "fp8"), decide(name, sm, index_cache_dtype="fp4")
-    assert vendor_for(fp8, "scores") == fp8_scores
+    assert vendor_for(fp8, "scores.ragged") == fp8_scores
     assert vendor_for(fp8, "attend") == fp8_attend
     assert vendor_for(decide(name, sm, "bf16"), "attend") == bf16_attend
     assert vendor_for(fp4, "scores") == fp4_scores
@@ -105,9 +117,35 @@ def test_shapes_that_flashinfer_cannot_take_are_routed_on(options):
 def test_a_known_bad_build_is_passed_over_only_under_the_torch_that_breaks_it():
     found = rejection(decide("flashinfer-0.6.14", 90, torch="2.11.0+cu130"), "deepgemm-sm90")
     assert "known-bad" in found.reason
-    assert vendor_for(decide("flashinfer-0.6.14", 90, torch="2.13.0"), "scores") == "deep_gemm"
+    assert vendor_for(decide("flashinfer-0.6.14", 90, torch="2.13.0"), "scores.ragged") == "deep_gemm"
 
 
 @pytest.mark.parametrize("nvcc", [None, "11.8"])
 def test_deepgemm_needs_nvcc(nvcc):
     assert "nvcc" in rejection(decide("flashinfer-0.6.18", 90, nvcc=nvcc), "deepgemm-sm90").reason
+
+
+@pytest.mark.sm(90)
+@pytest.mark.parametrize(
+    ("heads", "cache", "tokens", "rule"),
+    [
+        (16, "fp8", 1, "cuda-attend-slim"),
+        (16, "fp8", 4096, "cuda-attend-slim"),
+        (64, "fp8", 1, "cuda-attend-slim"),
+        (64, "fp8", 128, "cuda-attend-wide"),
+        (128, "fp8", 128, "flashmla-fp8-sm90"),
+        (16, "bf16", 1, "triton-attend-bf16"),
+        (16, "bf16", 32, "cuda-attend-wide"),
+        (128, "bf16", 4096, "flashmla-bf16-sm90"),
+    ],
+)
+def test_attend_follows_the_measured_crossovers(heads, cache, tokens, rule):
+    bands = decide("flashinfer-0.6.18", 90, cache, spec=spec_of(num_heads=heads)).routes["attend"]
+    assert next(band for band in bands if tokens <= (band.max_tokens or tokens)).rule.id == rule
+
+
+@pytest.mark.sm(90)
+def test_without_our_cuda_kernels_the_vendors_come_before_triton():
+    decision = decide("flashinfer-0.6.18", 90, "fp8", spec=spec_of(num_heads=16), disabled={"cuda": "the test"})
+    assert [band.rule.backend for band in decision.routes["attend"]] == ["triton", "flashmla"]
+    assert vendor_for(decision, "scores") == "deep_gemm"
