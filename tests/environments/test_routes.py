@@ -18,7 +18,7 @@ def decide(
     dtype="auto",
     *,
     forced=None,
-    disabled=None,
+    disable=(),
     traits=None,
     torch="2.13.0",
     nvcc="13.0",
@@ -28,7 +28,7 @@ def decide(
     environment = suppose(md.Environment.from_json((RECORDS / f"{name}.json").read_text()), sm)
     toolchain = environment.toolchain.model_copy(update={"torch": torch, "nvcc": nvcc})
     options = {"max_tokens": 4096, **options}
-    request = Request(spec or spec_of(128), Options.from_arguments(forced, (), False), dtype, **options)
+    request = Request(spec or spec_of(128), Options.from_arguments(forced, disable, False), dtype, **options)
     return decide_request(request, environment.model_copy(update={"toolchain": toolchain}), traits)
 
 
@@ -146,6 +146,6 @@ def test_attend_follows_the_measured_crossovers(heads, cache, tokens, rule):
 
 @pytest.mark.sm(90)
 def test_without_our_cuda_kernels_the_vendors_come_before_triton():
-    decision = decide("flashinfer-0.6.18", 90, "fp8", spec=spec_of(num_heads=16), disabled={"cuda": "the test"})
+    decision = decide("flashinfer-0.6.18", 90, "fp8", spec=spec_of(num_heads=16), disable=["cuda"])
     assert [band.rule.backend for band in decision.routes["attend"]] == ["triton", "flashmla"]
     assert vendor_for(decision, "scores") == "deep_gemm"
