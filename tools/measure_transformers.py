@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mla_dispatch.integrations.transformers import patch, unpatch
 
@@ -31,6 +32,8 @@ CONFIGS = {
 SIDES = ("stock", "stock-chunked", "patched", "patched-eager")
 VOCABULARY = 4096
 WARM_STEPS = 4
+# cuDNN's attention builds a plan for each new length, which stock would pay for at every decode step.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def build(name: str, layers: int, mlp_width: int, device: str) -> torch.nn.Module:
@@ -74,10 +77,11 @@ def measure(model: torch.nn.Module, batch: int, context: int, piece: int, steps:
         token = advance(tokens)
     prefill = clock() - start
     times = []
-    for _ in range(WARM_STEPS + steps):
-        start = clock()
-        token = advance(token)
-        times.append(clock() - start)
+    with sdpa_kernel(WITHOUT_CUDNN):
+        for _ in range(WARM_STEPS + steps):
+            start = clock()
+            token = advance(token)
+            times.append(clock() - start)
     return {
         "prefill_ms": 1e3 * prefill,
         "decode_ms": 1e3 * statistics.median(times[WARM_STEPS:]),
