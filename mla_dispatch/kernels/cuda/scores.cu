@@ -42,7 +42,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Past the L1 cache, where a value read before the previous kernel ended could linger.
+// Never through the read-only path, which may not see what the overlapping kernel before this one wrote.
 INLINE int load_fresh(const int* source) {
   int value;
   asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
