@@ -2,8 +2,9 @@
 
 import array
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from mla_dispatch.offload.packing import page_bytes
 from mla_dispatch.offload.prefix_index import PrefixIndex, page_keys
 from mla_dispatch.offload.transfer import Transfer
 from mla_dispatch.runtime.plan import Plan
+
+SPAN_GROWTH = 4
 
 Integers = Sequence[int] | np.ndarray | Tensor
 PageSizes = tuple[int, int]  # bytes in one page of a layer's kv and index; 0 for a part that it lacks
@@ -74,6 +77,7 @@ class HostCache:
         largest_record = record_bytes + num_layers * plan.page_size * row_padding
         staging_bytes = max(min(staging_bytes, capacity_bytes), largest_record)
         self._transfer = Transfer(plan.device, capacity_bytes, staging_bytes, _may_use_triton(plan))
+        self._staged_pages = staging_bytes // record_bytes
         self._transfer.warm_up(_parts([spare]))
         self._index = PrefixIndex(capacity_bytes // record_bytes, self._chunk_pages)
 
@@ -92,45 +96,45 @@ class HostCache:
 
     def store(self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "") -> int:
         """Copies out the whole pages that are not held yet. Returns how many leading tokens are held now."""
-        keys = self._keys(token_ids, namespace)
+        count, hashes = self._hash(token_ids, namespace)
         with self._lock:
-            layout, numbers = self._check(caches, pages, len(keys))
-            if self._layout is None and keys:
-                record_bytes = sum(map(sum, layout))
-                self._check_capacity(record_bytes)
-                self._index = PrefixIndex(self._capacity_bytes // record_bytes, self._chunk_pages)
-                self._layout = layout
-            del keys[self._index.capacity :]
-            held = len(self._index.match(keys))
-            self._index.touch(keys[:held])  # or making room could evict the start of this very prefix
-            if held < len(keys):
+            layout, numbers = self._check(caches, pages, count)
+            if self._layout is None and count:
+                self._settle(layout)
+            keys, missing = self._index.split(islice(hashes, self._index.capacity))
+            self._index.touch(keys)  # first, or making room could evict the start of this very prefix
+            for fresh in self._spans(missing):
                 self._arbitrary_layers.update(i for i, cache in enumerate(caches) if cache.scales == "arbitrary")
-                records = self._index.make_room(len(keys) - held)
+                held, records = len(keys), self._index.make_room(len(fresh))
+                keys += fresh
                 self._transfer.store(_parts(caches), numbers[held : len(keys)], records)
                 self._index.add(keys, held)
         return len(keys) * self._page_size
 
     def load(self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "") -> int:
         """Restores the longest held prefix into the leading `pages`. Returns its length in tokens."""
-        keys = self._keys(token_ids, namespace)
+        count, hashes = self._hash(token_ids, namespace)
         with self._lock:
-            _, numbers = self._check(caches, pages, len(keys))
+            _, numbers = self._check(caches, pages, count)
             self._check_scales(caches)
-            records = self._index.match(keys)
-            if not records:
-                self._misses += 1
-                return 0
-            self._transfer.load(_parts(caches), numbers[: len(records)], records)
-            self._index.touch(keys[: len(records)])
-            self._hits += 1
-            self._hit_tokens += len(records) * self._page_size
-        return len(records) * self._page_size
+            keys: list[bytes] = []
+            for fresh in self._spans(hashes):
+                if records := self._index.match(fresh):
+                    self._transfer.load(_parts(caches), numbers[len(keys) : len(keys) + len(records)], records)
+                    keys += fresh[: len(records)]
+                if len(records) < len(fresh):
+                    break
+            self._index.touch(keys)
+            self._hits += bool(keys)
+            self._misses += not keys
+            self._hit_tokens += len(keys) * self._page_size
+        return len(keys) * self._page_size
 
     def lookup(self, token_ids: Integers, *, namespace: str = "") -> int:
         """What `load` would return. It copies nothing and does not count as a use."""
-        keys = self._keys(token_ids, namespace)
+        _, hashes = self._hash(token_ids, namespace)
         with self._lock:
-            return len(self._index.match(keys)) * self._page_size
+            return len(self._index.match(hashes)) * self._page_size
 
     def clear(self) -> None:
         """Forgets every prefix, as is needed when the weights change. The pool and the counters stay."""
@@ -145,10 +149,26 @@ class HostCache:
                 f"{record_bytes:,} bytes, got {self._capacity_bytes:,}"
             )
 
-    def _keys(self, token_ids: Integers, namespace: str) -> list[bytes]:
+    def _settle(self, layout: list[PageSizes]) -> None:
+        record_bytes = sum(map(sum, layout))
+        self._check_capacity(record_bytes)
+        self._index = PrefixIndex(self._capacity_bytes // record_bytes, self._chunk_pages)
+        self._staged_pages = self._transfer.staging_bytes // record_bytes
+        self._layout = layout
+
+    def _spans(self, hashes: Iterator[bytes]) -> Iterator[list[bytes]]:
+        """One bufferful of keys, then more and more, so that each span is hashed while the last is being copied."""
+        size = self._staged_pages
+        while span := list(islice(hashes, size)):
+            yield span
+            size *= SPAN_GROWTH
+
+    def _hash(self, token_ids: Integers, namespace: str) -> tuple[int, Iterator[bytes]]:
+        """The number of whole pages, and their keys, which are computed as they are asked for."""
         if not isinstance(namespace, str):
             raise InputError(f"namespace must be a string, got {type(namespace).__name__}")
-        return page_keys(_integers("token_ids", token_ids), self._page_size, namespace)
+        tokens = _integers("token_ids", token_ids)
+        return len(tokens) // self._page_size, page_keys(tokens, self._page_size, namespace)
 
     def _check(self, caches: Sequence[Cache], pages: Integers, count: int) -> tuple[list[PageSizes], list[int]]:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -1,57 +1,75 @@
 """Packs scattered pages into records and back. A record is one page of every part, end to end."""
 
 import math
-from collections.abc import Sequence
+import operator
+import weakref
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+Mover = Callable[[Tensor, int], None]  # between uint8 records [n, record bytes] and the n pages from a given one on
 
 
 def page_bytes(part: Tensor) -> int:
     return part.nbytes // part.shape[0]
 
 
-def _upload(values: list[int], device: torch.device) -> Tensor:
+def _upload(values: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
     # torch's pinned allocator holds a block back until the copies from it have finished.
-    return torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class TorchPacker:
-    """A launch or two for every part."""
+    """Serves one set of parts, call after call, without keeping them alive. It takes launches for every part."""
 
-    def __init__(self, parts: Sequence[Tensor], pages: list[int]) -> None:
-        self._parts = [part.detach().flatten(1).view(torch.uint8) for part in parts]
-        self._pages = _upload(pages, parts[0].device)
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self._parts = [weakref.ref(part) for part in parts]
+        self._sizes = [page_bytes(part) for part in parts]
+        self.record_bytes = sum(self._sizes)
 
-    def move(self, records: Tensor, first: int, *, pack: bool) -> None:
-        """Between uint8 `records` [n, record bytes] and `pages[first : first + n]`."""
-        pages = self._pages[first : first + len(records)]
-        columns = records.split([part.shape[1] for part in self._parts], dim=1)
-        for part, column in zip(self._parts, columns, strict=True):
-            if pack:
-                column.copy_(part.index_select(0, pages))
-            else:
-                part.index_copy_(0, pages, column)
+    def serves(self, parts: Sequence[Tensor]) -> bool:
+        return len(parts) == len(self._parts) and all(map(operator.is_, map(operator.call, self._parts), parts))
+
+    def mover(self, parts: Sequence[Tensor], pages: list[int], *, pack: bool) -> Mover:
+        numbers = _upload(np.array(pages, dtype=np.int64), parts[0].device)
+        flat = [part.detach().flatten(1).view(torch.uint8) for part in parts]
+
+        def move(records: Tensor, first: int) -> None:
+            piece = numbers[first : first + len(records)]
+            for part, column in zip(flat, records.split(self._sizes, dim=1), strict=True):
+                if pack:
+                    column.copy_(part.index_select(0, piece))
+                else:
+                    part.index_copy_(0, piece, column)
+
+        return move
 
 
-class TritonPacker:
+class TritonPacker(TorchPacker):
     """One launch for all parts. With 61 layers, a launch for each takes longer than the copy over PCIe."""
 
-    def __init__(self, parts: Sequence[Tensor], pages: list[int]) -> None:
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        super().__init__(parts)
         table: list[int] = []
         offset = 0
-        for part in parts:
-            size = page_bytes(part)
+        for part, size in zip(parts, self._sizes, strict=True):
             table += (part.data_ptr(), part.stride(0) * part.itemsize, size, offset)
             offset += size
         self._word = WORDS[math.gcd(max(WORDS), *table)]
-        self._parts = len(parts)
-        self._table = _upload(table + pages, parts[0].device)
+        self._table = np.array(table, dtype=np.int64)
 
-    def move(self, records: Tensor, first: int, *, pack: bool) -> None:
+    def mover(self, parts: Sequence[Tensor], pages: list[int], *, pack: bool) -> Mover:
         from mla_dispatch.offload.packing_kernel import move_pages
 
-        words = records.view(self._word)
-        move_pages[(words.shape[0], self._parts)](self._table, words, words.shape[1], first, PACK=pack, num_warps=8)
+        table = _upload(np.concatenate([self._table, pages]), parts[0].device)
+
+        def move(records: Tensor, first: int) -> None:
+            words = records.view(self._word)
+            move_pages[(words.shape[0], len(parts))](table, words, words.shape[1], first, PACK=pack, num_warps=8)
+
+        return move

@@ -2,22 +2,21 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 
-def page_keys(tokens: np.ndarray, page_size: int, namespace: str) -> list[bytes]:
+def page_keys(tokens: np.ndarray, page_size: int, namespace: str) -> Iterator[bytes]:
     """For each whole page of int64 `tokens`, the SHA-256 of the namespace and every token up to the page's end."""
     # Hashed first to a fixed length, so that no namespace can pass for another one followed by tokens.
     running = hashlib.sha256(hashlib.sha256(namespace.encode(errors="surrogatepass")).digest())
-    data, step = tokens.tobytes(), page_size * tokens.itemsize
-    keys = []
+    data, step = np.ascontiguousarray(tokens).view(np.uint8).data, page_size * tokens.itemsize
     for end in range(step, len(data) + 1, step):
         running.update(data[end - step : end])
-        keys.append(running.digest())
-    return keys
+        yield running.digest()
 
 
 class _Page(NamedTuple):
@@ -45,7 +44,7 @@ class PrefixIndex:
     def __len__(self) -> int:
         return len(self._pages)
 
-    def match(self, keys: Sequence[bytes]) -> list[int]:
+    def match(self, keys: Iterable[bytes]) -> list[int]:
         """The records of the leading keys that are stored."""
         records = []
         for key in keys:
@@ -54,6 +53,15 @@ class PrefixIndex:
                 break
             records.append(page.record)
         return records
+
+    def split(self, keys: Iterator[bytes]) -> tuple[list[bytes], Iterator[bytes]]:
+        """The leading keys that are stored, and the rest, still unread."""
+        stored: list[bytes] = []
+        for key in keys:
+            if key not in self._pages:
+                return stored, chain([key], keys)
+            stored.append(key)
+        return stored, keys
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Marks a stored prefix as the most recently used."""

@@ -86,7 +86,7 @@ def test_only_the_named_pages_change_and_they_get_the_stored_bytes(device, layou
     host = host_for(plan, source, 8, staging_bytes=staging_bytes)
     if packer == "triton":
         pytest.importorskip("triton")
-        host._transfer._packer = TritonPacker
+        host._transfer._packer_class = TritonPacker
     old, new = random.Random(1).sample(range(9), 5), random.Random(2).sample(range(7), 5)
     tokens = list(range(5 * plan.page_size))
     expected = snapshot(target)
