@@ -32,7 +32,7 @@ CONFIGS = {
 SIDES = ("stock", "stock-chunked", "patched", "patched-eager")
 VOCABULARY = 4096
 WARM_STEPS = 4
-# cuDNN's attention builds a plan for each new length, which stock would pay for at every decode step.
+# cuDNN's attention may build a plan for each new length, which stock would pay for at every decode step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
