@@ -337,7 +337,7 @@ ops:
         - {num_heads: {min: 65}, tokens: {min: 4}}
         - {num_heads: {min: 33}, tokens: {min: 7}}
         - {num_heads: {min: 17}, tokens: {min: 17}}
-        - {cache_format: {in: [bf16]}, tokens: {min: 4}}
+        - {cache_format: {in: [bf16]}, tokens: {min: 4, max: 1023}}
       cudagraph: true
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.

@@ -16,6 +16,7 @@ union Shared {
     u8 tiles[STAGES][KEYS * PITCH];
     float4 partial_logits[WARPS][4][32];
     u32 valid[STAGES];  // bit k: key k of that tile is in the cache
+    Arrivals<STAGES> arrivals;
   };
   Work::Partial partial;
 };
@@ -76,8 +77,8 @@ struct Query {
 INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot) {
   const u32 valid = __ballot_sync(ALL_LANES, args.holds(slot));
   if (threadIdx.x == 0) shared.valid[stage] = valid;
-  if (valid) gather_rows(args, shared.tiles[stage], slot);
-  commit_copies();
+  shared.arrivals.expect(stage, valid ? KEYS : 0);
+  if (valid) shared.arrivals.gather(stage, args, shared.tiles[stage], slot);
 }
 
 INLINE void add_bf16_logits(float (&logits)[4][4], const u32 (&query)[4], u32 address) {
@@ -220,6 +221,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Shared& shared = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Work work(args);
+  shared.arrivals.initialize();
   wait_for_previous_kernel();
 
   int slots[STAGES];
@@ -233,12 +235,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Accumulator accumulator;
   int next_slot = slots[STAGES - 1], stage = 0, free_stage = STAGES - 1;
   for (int tile = 0; tile < work.tiles; ++tile) {
-    wait_for_copies<STAGES - 2>();
     __syncthreads();
-    // Loads return in order, so one that followed the copies would wait for them.
     const int slot = next_slot;
     next_slot = work.slot(tile + STAGES, lane);
     fetch_tile(args, shared, free_stage, slot);
+    shared.arrivals.await(stage, tile);
     if (shared.valid[stage]) accumulator.add_tile(query, shared, stage, args.scale_log2);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;

@@ -25,6 +25,7 @@ struct Shared {
   uint4 scale_by_warp;
   float unscale[HEADS];
   u64 valid[STAGES];  // bit k: key k of that tile is in the cache
+  Arrivals<STAGES> arrivals;
 };
 static_assert(FP8 && sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
@@ -38,11 +39,11 @@ INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int2 sl
   const u64 valid =
       __ballot_sync(ALL_LANES, args.holds(slots.x)) | (u64)__ballot_sync(ALL_LANES, args.holds(slots.y)) << 32;
   if (threadIdx.x == 0) shared.valid[stage] = valid;
+  shared.arrivals.expect(stage, valid ? KEYS : 0);
   if (valid) {
-    gather_rows(args, shared.tiles[stage], slots.x);
-    gather_rows(args, shared.tiles[stage] + 32 * PITCH, slots.y);
+    shared.arrivals.gather(stage, args, shared.tiles[stage], slots.x);
+    shared.arrivals.gather(stage, args, shared.tiles[stage] + 32 * PITCH, slots.y);
   }
-  commit_copies();
 }
 
 // Eight threads carry a head from global to shared memory, each 16 columns of every 128.
@@ -254,6 +255,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_slim(const __gri
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const Work work(args);
+  shared.arrivals.initialize();
   wait_for_previous_kernel();
 
   int2 slots[STAGES];
@@ -270,11 +272,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_slim(const __gri
   int2 next_slots = slots[STAGES - 1];
   for (int tile = 0, stage = 0, free_stage = STAGES - 1; tile < work.tiles; ++tile) {
     const int2 fetched = next_slots;
-    next_slots = slots_of(work, tile + STAGES);  // loads return in order, so this goes before the copies
+    next_slots = slots_of(work, tile + STAGES);
     __syncthreads();
     fetch_tile(args, shared, free_stage, fetched);
-    wait_for_copies<STAGES - 1>();
-    __syncthreads();
+    shared.arrivals.await(stage, tile);
     if (shared.valid[stage]) accumulator.add_tile(shared, stage, args.scale_log2);
     free_stage = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;

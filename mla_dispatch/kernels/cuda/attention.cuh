@@ -10,6 +10,22 @@ constexpr int USED_BYTES = ROPE_OFFSET + 2 * ROPE_DIM;
 constexpr float LN_2 = 0.6931471805599453f;
 constexpr float NO_LOGIT = -3e38f;  // finite, so that a masked logit minus the running maximum is never NaN
 
+INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
+
+// Converts values to fp16, with the largest of them moved to 2^14 by a power of two.
+struct F16Range {
+  float largest = 0;
+
+  INLINE void include(float a, float b) { largest = fmaxf(largest, fmaxf(fabsf(a), fabsf(b))); }
+  INLINE int exponent() const { return max((int)(__float_as_uint(largest) >> 23) - 14, 1); }
+  INLINE float unscale() const { return power_of_two(exponent()); }
+
+  INLINE u32 pack(float low, float high) const {
+    const float gain = power_of_two(254 - exponent());
+    return pack_f16(low * gain, high * gain);
+  }
+};
+
 struct Arguments {
   const u8* kv;
   const u8* q;
@@ -40,7 +56,7 @@ struct Share {
   // A block's result for its part of a split row. It reuses the memory of the key tiles.
   struct Partial {
     float rows[HEADS][PITCH];
-    float lse_log2[HEADS];
+    float2 summary[HEADS];  // the LSE in base 2, and the unit of the row once it is packed
   };
 
   const Arguments& args;
@@ -68,36 +84,62 @@ struct Share {
   INLINE u8* output(int head) const { return args.out + (first_row + head) * (2 * LATENT); }
 
   INLINE void store_lse(Partial& partial, int head, float lse_log2) const {
-    if (args.splits > 1) partial.lse_log2[head] = lse_log2;
+    if (args.splits > 1) partial.summary[head].x = lse_log2;
     else if (args.lse) args.lse[first_row + head] = lse_log2 * LN_2;
+  }
+
+  // The cluster's bandwidth bounds the merge, so rows cross it as fp16, which has three more bits than the output.
+  template <int THREADS>
+  INLINE void pack_rows(Partial& partial) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll 2
+    for (int head = threadIdx.x / 32; head < heads; head += THREADS / 32) {
+      float4 x[4];
+      F16Range range;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x[i] = ((const float4*)partial.rows[head])[32 * i + lane];
+        range.include(x[i].x, x[i].y), range.include(x[i].z, x[i].w);
+      }
+      range.largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(range.largest)));
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        ((float2*)partial.rows[head])[32 * i + lane] = {__uint_as_float(range.pack(x[i].x, x[i].y)),
+                                                        __uint_as_float(range.pack(x[i].z, x[i].w))};
+      if (lane == 0) partial.summary[head].y = range.unscale();
+    }
   }
 
   // For every thread of the cluster, once it has stored its part of `partial`. Block h % splits merges head h,
   // 128 threads a head. Parts are added in a fixed order, so the result repeats.
   template <int THREADS>
-  INLINE void merge(const Partial& partial) const {
+  INLINE void merge(Partial& partial) const {
     constexpr int IN_FLIGHT = 8;
     const int column = threadIdx.x % 128 * 4, splits = args.splits, head_step = THREADS / 128 * splits;
     int head = split + threadIdx.x / 128 * splits, part = 0;
     float top = NO_LOGIT, total = 0;
     float4 sum = {};
+    __syncthreads();
+    pack_rows<THREADS>(partial);
     cluster_sync();
     while (head < heads) {
-      float4 rows[IN_FLIGHT];
-      float lses[IN_FLIGHT];
+      uint2 rows[IN_FLIGHT];
+      float2 summaries[IN_FLIGHT];
 #pragma unroll
       for (int i = 0, h = head, p = part; i < IN_FLIGHT; ++i) {
-        if (h < heads) rows[i] = peer_load((const float4*)&partial.rows[h][column], p);
-        if (h < heads) lses[i] = peer_load(&partial.lse_log2[h], p);
+        if (h < heads) rows[i] = peer_load((const uint2*)partial.rows[h] + column / 4, p);
+        if (h < heads) summaries[i] = peer_load(&partial.summary[h], p);
         if (++p == splits) p = 0, h += head_step;
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
         if (head >= heads) break;
-        const float4 x = rows[i];
-        const float raised = fmaxf(top, lses[i]), old = fast_exp2(top - raised), weight = fast_exp2(lses[i] - raised);
-        sum = {old * sum.x + weight * x.x, old * sum.y + weight * x.y, old * sum.z + weight * x.z,
-               old * sum.w + weight * x.w};
+        const float2 low = unpack_f16(rows[i].x), high = unpack_f16(rows[i].y);
+        const float lse = summaries[i].x, raised = fmaxf(top, lse);
+        const float old = fast_exp2(top - raised), weight = fast_exp2(lse - raised), gain = weight * summaries[i].y;
+        sum = {old * sum.x + gain * low.x, old * sum.y + gain * low.y, old * sum.z + gain * high.x,
+               old * sum.w + gain * high.y};
         total = old * total + weight, top = raised;
         if (++part < splits) continue;
         const float norm = total == 0 ? 0 : __fdividef(1, total);

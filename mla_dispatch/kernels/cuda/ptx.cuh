@@ -34,6 +34,14 @@ INLINE u32 pack_f16(float low, float high) {
   return pair;
 }
 
+INLINE float2 unpack_f16(u32 pair) {
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
 // The four lanes of a quad hold one row of a tensor-core fragment.
 INLINE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));

@@ -9,24 +9,49 @@ constexpr int CHUNKS = USED_BYTES / 16;
 constexpr int PITCH = 16 * (CHUNKS | 1);  // an odd number of chunks keeps ldmatrix free of bank conflicts
 constexpr float WEIGHT_GAIN = 32768 >> (int)RunningSoftmax::SLACK;
 
-// Four warps start the copy of 32 rows. Row k's slot is in lane k of each, and a slot outside the cache gives zeros.
-INLINE void gather_rows(const Arguments& args, u8* tile, int slot) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-#pragma unroll
-  for (int pass = 0; pass < 2; ++pass) {
-    const int key = 8 * warp + 4 * pass + lane / 8;
-    const int row_slot = __shfl_sync(ALL_LANES, slot, key);
-    const u8* row = args.row(row_slot);
-    // Eight lanes take one 128-byte line at a time, wherever in a line the row starts.
-    const int first = lane % 8 - (int)((u64)row / 16 % 8);
-    const u32 target = shared_address(tile) + key * PITCH + 16 * first;
-    const u8* source = row + 16 * first;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS + 7; chunk += 8)
-      if ((chunk > 0 || first >= 0) && (chunk + 8 <= CHUNKS || first + chunk < CHUNKS))
-        copy_or_zero(target + 16 * chunk, source + 16 * chunk, args.holds(row_slot));
+__device__ const uint4 zero_row[CHUNKS] = {};
+
+// Tells when the copy engine has filled each stage of a pipeline. Stages are filled and awaited in turn.
+template <int COUNT>
+struct Arrivals {
+  u64 barriers[COUNT];
+
+  INLINE void initialize() {
+    if (threadIdx.x < COUNT)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(address(threadIdx.x))
+                   : "memory");
+    __syncthreads();
   }
-}
+
+  INLINE void expect(int stage, int rows) {
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(stage)),
+                   "r"(rows * USED_BYTES)
+                   : "memory");
+  }
+
+  // Four warps start the copy of 32 rows. Row k's slot is in lane k of each, and one outside the cache gives zeros.
+  INLINE void gather(int stage, const Arguments& args, u8* tile, int slot) {
+    const int lane = threadIdx.x % 32;
+    if (lane / 8 == threadIdx.x / 32) {
+      const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
+      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                       shared_address(tile) + lane * PITCH),
+                   "l"(row), "n"(USED_BYTES), "r"(address(stage))
+                   : "memory");
+    }
+    __syncwarp();
+  }
+
+  INLINE void await(int stage, int tile) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }" ::"r"(address(stage)),
+                 "r"(tile / COUNT % 2)
+                 : "memory");
+  }
+
+  INLINE u32 address(int stage) const { return shared_address(barriers + stage); }
+};
 
 // Register i is the 8 x 16-byte block whose rows lanes 8i to 8i + 7 point at.
 INLINE void load_fragments(u32 (&r)[4], u32 address) {
@@ -56,20 +81,11 @@ INLINE uint2 values_to_f16(u32 bytes) { return e4m3_to_f16(__byte_perm(bytes, 0,
 
 INLINE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
-INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
 
-// Moves a head's largest value to 2^14. bf16 values down to 2^-28 of it then convert exactly.
-struct QueryRange {
-  float largest = 0;
-
-  INLINE void include(u32 pair) { largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair)))); }
-  INLINE int exponent() const { return max((int)(__float_as_uint(largest) >> 23) - 14, 1); }
-  INLINE float unscale() const { return power_of_two(exponent()); }
-
-  INLINE u32 to_f16(u32 pair) const {
-    const float gain = power_of_two(254 - exponent());
-    return pack_f16(low_bf16(pair) * gain, high_bf16(pair) * gain);
-  }
+// bf16 values down to 2^-28 of a head's largest convert to fp16 exactly.
+struct QueryRange : F16Range {
+  INLINE void include(u32 pair) { F16Range::include(low_bf16(pair), high_bf16(pair)); }
+  INLINE u32 to_f16(u32 pair) const { return pack(low_bf16(pair), high_bf16(pair)); }
 };
 
 // A power of two above every FP8 scale so far. Outputs are accumulated in this unit.
