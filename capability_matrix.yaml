@@ -74,7 +74,7 @@ ops:
         - {batch: {in: [ragged]}, tokens: {min: 1024}}
       cudagraph: true
       checked: {90: ran}
-      why: The fastest on long prompts. In decode ours matches it, with no schedule to build and one launch fewer.
+      why: Level with ours on long prompts. In decode ours is preferred, since it has no schedule to build.
 
     - id: deepgemm-sm100
       kernel: deepgemm.scores
@@ -298,7 +298,7 @@ ops:
         - {num_heads: {min: 65}, tokens: {min: 64}}
       cudagraph: true
       checked: {90: ran}
-      why: The fastest with 128 heads and many tokens, where two blocks share each row's dequantizing.
+      why: Ahead of ours on large decode batches with 128 heads, and level with it on prompts.
 
     - id: flashmla-bf16-sm90
       kernel: flashmla.sparse_prefill
