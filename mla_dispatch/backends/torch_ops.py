@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mla_dispatch.backends.interface import Attend, Binding, Scores, TopK, Write
+from mla_dispatch.backends.padding import pieces
 from mla_dispatch.inputs import codec
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.inputs.cache import MAX_SLOTS
@@ -30,8 +31,7 @@ def _in_fp32(binding: Binding, kernel: Callable[Arguments, Result]) -> Callable[
 
 
 def _pieces(start: int, stop: int, values_each: int) -> Iterator[slice]:
-    step = max(1, PIECE_VALUES // max(1, values_each))
-    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+    return pieces(start, stop, max(1, PIECE_VALUES // max(1, values_each)))
 
 
 def _scatter(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
