@@ -25,7 +25,7 @@ def _dense_fp32(tensor: Tensor) -> Tensor:
 
 
 def _dense_rows(tensor: Tensor | None) -> Tensor | None:
-    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor is None or tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _if_dense(out: Tensor | None) -> Tensor | None:
@@ -67,7 +67,7 @@ class Executor:
         index_key: Tensor | None,
         slots: Tensor,
     ) -> None:
-        if tokens := slots.shape[0]:
+        if tokens := slots.numel():
             kernel = self.kernels.write(tokens)
             kernel(kv, index, _dense_rows(latent), _dense_rows(rope), _dense_rows(index_key), _dense(slots))
 
