@@ -295,10 +295,10 @@ ops:
       needs: *flashmla-decode
       when: *flashmla-fp8
       fastest_when:
-        - {num_heads: {min: 65}, tokens: {min: 64}}
+        - {num_heads: {min: 65}, tokens: {min: 64, max: 1023}}
       cudagraph: true
       checked: {90: ran}
-      why: Ahead of ours on large decode batches with 128 heads, and level with it on prompts.
+      why: Ahead of ours on large decode batches with 128 heads, and behind it on prompts.
 
     - id: flashmla-bf16-sm90
       kernel: flashmla.sparse_prefill
@@ -311,20 +311,6 @@ ops:
       checked: {90: ran}
       why: The fastest on prompts with many heads. It never splits a row, so a few tokens leave most SMs idle.
 
-    - id: triton-attend-bf16
-      kernel: triton.attend
-      sm: [90]
-      needs: {install: pip install triton}
-      when:
-        cache_format: {in: [bf16]}
-        kv_lora_rank: {in: [512]}
-        rope_dim: {in: [0, 64]}
-      fastest_when:
-        - {tokens: {max: 1}}
-      cudagraph: true
-      checked: {90: ran}
-      why: Has nothing to convert in a bf16 cache, and spreads a single token over more SMs than a cluster holds.
-
     - id: cuda-attend-wide
       kernel: cuda.attend_wide
       sm: [90]
@@ -334,10 +320,11 @@ ops:
         rope_dim: {in: [0, 64]}
         scales: {in: [pow2]}
       fastest_when:
-        - {num_heads: {min: 65}, tokens: {min: 4}}
+        - {num_heads: {min: 65}, tokens: {min: 3}}
         - {num_heads: {min: 33}, tokens: {min: 7}}
-        - {num_heads: {min: 17}, tokens: {min: 17}}
-        - {cache_format: {in: [bf16]}, tokens: {min: 4, max: 1023}}
+        - {cache_format: {in: [bf16]}, num_heads: {min: 33}}
+        - {cache_format: {in: [bf16]}, num_heads: {min: 17}, tokens: {min: 3}}
+        - {cache_format: {in: [bf16]}, tokens: {min: 6, max: 1023}}
       cudagraph: true
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
@@ -352,8 +339,7 @@ ops:
         rope_dim: {in: [0, 64]}
       cudagraph: true
       checked: {90: ran}
-      why: >-
-        8 or 16 heads a block on wgmma, with the keys as the product's rows, so tensor-parallel ranks do not pay for 64.
+      why: 8, 16 or 32 heads a block, with the keys as the product's rows, so tensor-parallel ranks do not pay for 64.
 
     - id: cuda-attend
       kernel: cuda.attend
@@ -365,6 +351,20 @@ ops:
       cudagraph: true
       checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
       why: Works in groups of 16 heads, so tensor-parallel ranks do not pay for 64.
+
+    - id: triton-attend-bf16
+      kernel: triton.attend
+      sm: [90]
+      needs: {install: pip install triton}
+      when:
+        cache_format: {in: [bf16]}
+        kv_lora_rank: {in: [512]}
+        rope_dim: {in: [0, 64]}
+      fastest_when:
+        - {tokens: {max: 1}}
+      cudagraph: true
+      checked: {90: ran}
+      why: The portable kernel, which is ahead of the vendors on a single bf16 token. Saved tunings know it by this id.
 
     - id: triton-attend
       kernel: triton.attend

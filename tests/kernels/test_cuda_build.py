@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from mla_dispatch.problem import Problem
 
 pytest.importorskip("cuda.bindings", reason="the cuda extra is not installed")
 
-from mla_dispatch.kernels.cuda import build, tiles
+from mla_dispatch.kernels.cuda import build, score_tiles, splits, tiles
 
 PROGRAM = tiles.top_k_program(Problem(md.ModelSpec(16, 64, 64, 0.1), "bf16"))
 
@@ -34,6 +35,43 @@ def test_too_little_shared_memory_does_not_compile():
 )
 def test_clusters_grow_only_while_all_run_at_once(clusters, pieces, expected):
     assert tiles.cluster_size(clusters, pieces, {1: 396, 2: 198, 4: 92, 8: 45, 16: 0}) == expected
+
+
+def fp8_problem(heads):
+    return Problem(md.ModelSpec(heads, 64, 2048, 0.1), "fp8_ds_mla")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "slim", "wide"),
+    [(1, 32, 32), (8, 16, 16), (32, 4, 4), (80, 1, 3), (128, 1, 1), (160, 2, 2), (4096, 1, 1)],
+)
+def test_rows_are_split_only_while_that_fills_the_gpu_better(tokens, slim, wide):
+    assert splits.count_splits(tokens, 16, 2048, tiles.attend_slim_tilings(fp8_problem(16))[-1], 132) == slim
+    assert splits.count_splits(tokens, 64, 2048, tiles.attend_wide_tiling(fp8_problem(64)), 132) == wide
+    assert splits.count_splits(tokens, 64, 64, tiles.attend_wide_tiling(fp8_problem(64)), 132) == 1
+
+
+@pytest.mark.parametrize(
+    ("heads", "expected"), [(1, [8]), (16, [8, 16]), (24, [8, 16, 32]), (128, [16, 32]), (512, [32])]
+)
+def test_the_last_slim_block_takes_any_batch(heads, expected):
+    tilings = tiles.attend_slim_tilings(fp8_problem(heads))
+    assert [tiling.heads for tiling in tilings] == expected
+    assert tilings[-1].most_groups == math.inf
+
+
+def test_the_merge_has_a_thread_for_every_part():
+    for count in range(2, splits.MOST_SPLITS + 1):
+        for rows in (1, 13, 4000):
+            program, blocks, lanes = splits.plan_merge(rows, count, 132)
+            assert lanes in (1, 2, 4)
+            assert lanes * splits.MOST_PARTS_EACH >= count
+            assert 0 <= blocks * program.threads - rows * splits.ROW_CHUNKS * lanes < program.threads
+
+
+@pytest.mark.parametrize(("next_n", "expected"), [(0, [0]), (1, [1]), (3, [1, 3]), (4, [1, 2, 4]), (6, [1, 2, 3, 0])])
+def test_draft_tokens_are_cut_into_even_groups_where_they_can_be(next_n, expected):
+    assert score_tiles.group_sizes(next_n) == expected
 
 
 def test_resident_clusters_are_counted_without_sharing_sms():

@@ -1,4 +1,4 @@
-"""What is particular to the CUDA kernels: every cluster size, fp16's range, and each path of the top-k."""
+"""What is particular to the CUDA kernels: every way to split a row, fp16's range, and each path of the top-k."""
 
 from itertools import product
 
@@ -39,6 +39,14 @@ def _every_cluster_size(request, monkeypatch):
     monkeypatch.setattr("mla_dispatch.kernels.cuda.tiles.cluster_size", forced)
 
 
+@pytest.fixture(params=[1, 2, 3, 8, 11, 17, 32], ids="splits{}".format)
+def _every_split(request, monkeypatch):
+    def forced(tokens, heads, topk, tiling, resident):
+        return min(request.param, -(-topk // tiling.keys))
+
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.splits.count_splits", forced)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -51,14 +59,17 @@ def random_cache(problem, device, gain=1.0):
 
 
 def assert_attends(run, kv, q, slots):
-    out, lse = run(kv, q, slots, None, True)
+    assert_close_to_reference(*run(kv, q, slots, None, True), kv, q, slots)
+
+
+def assert_close_to_reference(out, lse, kv, q, slots):
     expected, expected_lse = reference.attend(kv, q, slots, SCALE)
-    for token in range(len(q)):
-        assert reference.relative_error(out[token], expected[token]) < 5e-3, token
+    for token, (row, expected_row) in enumerate(zip(out.cpu(), expected.cpu(), strict=True)):
+        assert reference.relative_error(row, expected_row) < 5e-3, token
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.usefixtures("_every_cluster_size")
+@pytest.mark.usefixtures("_every_split")
 @pytest.mark.parametrize("rope_dim", [64, 0])
 @pytest.mark.parametrize(
     ("name", "cache_format", "shared_memory"),
@@ -69,7 +80,7 @@ def assert_attends(run, kv, q, slots):
     ],
 )
 def test_attend(device, name, shared_memory, rope_dim, cache_format):
-    for heads, topk in ((8, 2048), (70, 2176), (16, 20)):
+    for heads, topk in ((8, 2048), (70, 2176), (16, 20), (13, 1000), (24, 200)):
         problem = Problem(md.ModelSpec(heads, 64, topk, SCALE, rope_dim=rope_dim), cache_format)
         kv = random_cache(problem, device)
         kv[0].view(torch.uint8).fill_(0xFF)
@@ -80,6 +91,47 @@ def test_attend(device, name, shared_memory, rope_dim, cache_format):
         slots[3, 7:] = -1
         slots[4, ::3] = SLOTS
         assert_attends(kernel_for(name, problem, device, shared_memory), kv, q, slots)
+
+
+@pytest.mark.usefixtures("_every_split")
+@pytest.mark.parametrize("heads", [8, 16, 40])
+def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads):
+    problem = Problem(md.ModelSpec(heads, 64, 320, SCALE), "fp8_ds_mla")
+    tokens = 3 * read_gpu(device.index).sm_count + 5
+    kv = random_cache(problem, device, 10 ** torch.linspace(-2, 1, SLOTS, device=device)[:, None])
+    kv[0].fill_(0xFF)
+    q = (torch.randn(tokens, heads, 576, device=device) * torch.rand(tokens, 1, 1, device=device)).bfloat16()
+    reach = torch.randint(1, SLOTS - 64, (tokens, 1), device=device)  # so that rows differ in their largest scale
+    slots = 64 + (torch.rand(tokens, 320, device=device) * reach).int()
+    slots[torch.arange(320, device=device) >= torch.randint(-60, 500, (tokens, 1), device=device)] = -1
+    slots[::7, 5] = 0  # a NaN row, which must stay in its own token
+    run, healthy = kernel_for("attend_slim", problem, device), torch.arange(tokens, device=device) % 7 > 0
+    out, lse = run(kv, q, slots, None, True)
+    assert out[~healthy].isnan().all()
+    assert_close_to_reference(out[healthy], lse[healthy], kv, q[healthy], slots[healthy])
+    assert torch.equal(run(kv, q, slots, None, False)[0][healthy], out[healthy])
+
+
+@pytest.mark.usefixtures("_every_split")
+@pytest.mark.parametrize("heads", [16, 32])
+@pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
+def test_attend_while_logits_and_scales_keep_rising(device, name, heads):
+    problem = Problem(md.ModelSpec(heads, 64, 2048, SCALE), "fp8_ds_mla")
+    kv = random_cache(problem, device, 2 ** torch.linspace(-12, 3, SLOTS, device=device)[:, None])
+    q = torch.randn(10, heads, 576, device=device).bfloat16()
+    rising = torch.arange(0, SLOTS, 2, dtype=torch.int32, device=device)
+    assert_attends(kernel_for(name, problem, device), kv, q, torch.stack([rising, rising.flip(0)] * 5))
+
+
+@pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
+def test_the_parts_of_a_row_hold_the_largest_fp8_value(device, name):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE), "fp8_ds_mla")
+    kv = random_cache(problem, device)
+    kv[..., :512] = 0x7E  # 448
+    kv[..., 512:528].view(torch.float32).fill_(2.0**20 * (1 if name == "attend_wide" else 1.9999))
+    q = torch.randn(1, 16, 576, device=device).bfloat16()
+    q[..., :512] = 0
+    assert_attends(kernel_for(name, problem, device), kv, q, torch.arange(2048, device=device).int()[None])
 
 
 @pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])

@@ -102,6 +102,16 @@ def test_other_shapes(indexer, index_heads, page_size, next_n, e4m3):
         check(binding, run, [90001, 17, 30000], next_n, e4m3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("next_n", [1, 3, 4, 8])
+def test_uneven_requests_at_every_load(indexer, next_n):
+    """The work decides how many tokens share a tile of keys, and whether a block may serve two requests."""
+    binding, run = indexer()
+    for longest in (500, 4000, 12000, 60000):
+        check(binding, run, [0, longest, 2, longest // 3, 0], next_n)
+        check(binding, run, [longest // 2, longest], next_n)
+
+
 @pytest.mark.parametrize("chunk", [None, 5])
 def test_ragged(indexer, chunk):
     binding, run = indexer()

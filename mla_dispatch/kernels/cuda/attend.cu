@@ -3,7 +3,7 @@
 // Rows are gathered by asynchronous copies and stay in the cache's format in shared memory. Each of the four
 // warps owns 128 latent columns, which is one FP8 scale tile: it holds that slice of the query and of the output
 // in registers, and the warps add up their partial logits through shared memory.
-// The build also defines STAGES and BLOCKS_PER_SM.
+// The build also defines BLOCKS_PER_SM.
 #include "rows.cuh"
 
 constexpr int HEADS = 16, KEYS = 32, WARPS = 4;
@@ -11,26 +11,13 @@ constexpr int SLICE_BYTES = FP8 ? 128 : 256;
 
 using Work = Share<HEADS, KEYS>;
 
-union Shared {
-  struct {
-    u8 tiles[STAGES][KEYS * PITCH];
-    float4 partial_logits[WARPS][4][32];
-    u32 valid[STAGES];  // bit k: key k of that tile is in the cache
-    Arrivals<STAGES> arrivals;
-  };
-  Work::Partial partial;
+struct Shared {
+  u8 tiles[STAGES][KEYS * PITCH];
+  float4 partial_logits[WARPS][4][32];
+  u32 valid[STAGES];  // bit k: key k of that tile is in the cache
+  Signal filled[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
-
-#define DEFINE_MMA(name, type)                                                                     \
-  INLINE void name(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                           \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
-  }
-DEFINE_MMA(mma_f16, "f16")
-DEFINE_MMA(mma_bf16, "bf16")
 
 // A warp's slice of the query, as A fragments.
 struct Query {
@@ -48,13 +35,13 @@ struct Query {
       for (int step = 0; step < 8; ++step) {
         const u32* source = pairs + 64 * warp + 8 * step;
         // A lane gets four adjacent FP8 values of a key, so it takes the same four columns of the query.
-        const uint2 x = FP8 ? __ldg((const uint2*)source + t) : uint2{__ldg(source + t), __ldg(source + t + 4)};
+        const uint2 x = FP8 ? ((const uint2*)source)[t] : uint2{source[t], source[t + 4]};
         latent[step][half] = x.x;
         latent[step][half + 2] = x.y;
       }
       if (ROPE) {
-        rope[half] = __ldg(pairs + LATENT / 2 + 8 * warp + t);
-        rope[half + 2] = __ldg(pairs + LATENT / 2 + 8 * warp + t + 4);
+        rope[half] = pairs[LATENT / 2 + 8 * warp + t];
+        rope[half + 2] = pairs[LATENT / 2 + 8 * warp + t + 4];
       }
     }
   }
@@ -77,8 +64,11 @@ struct Query {
 INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot) {
   const u32 valid = __ballot_sync(ALL_LANES, args.holds(slot));
   if (threadIdx.x == 0) shared.valid[stage] = valid;
-  shared.arrivals.expect(stage, valid ? KEYS : 0);
-  if (valid) shared.arrivals.gather(stage, args, shared.tiles[stage], slot);
+  shared.filled[stage].arrive(valid ? KEYS / WARPS : 0);
+  const int lane = threadIdx.x % 32;
+  if (valid && lane / (KEYS / WARPS) == threadIdx.x / 32)
+    copy_row(args, shared.tiles[stage] + lane * PITCH, slot, shared.filled[stage]);
+  __syncwarp();
 }
 
 INLINE void add_bf16_logits(float (&logits)[4][4], const u32 (&query)[4], u32 address) {
@@ -183,7 +173,7 @@ struct Accumulator {
     add_values(sums, weights, slice);
   }
 
-  INLINE void store(const Work& work, Work::Partial& partial) const {
+  INLINE void store(const Work& work) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -191,25 +181,19 @@ struct Accumulator {
       float lse_log2;
       const float norm = softmax[half].finish(quad_sum(softmax[half].total), lse_log2) *
                          (FP8 ? scale_range.unit() : 1);
+      const float gain = work.conclude(sums, half, head, warp, norm, lse_log2);
       if (head >= work.heads) continue;
-      if (warp == 0 && lane % 4 == 0) work.store_lse(partial, head, lse_log2);
       u8* output = work.output(head);
-      float* row = partial.rows[head];
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
-        const float a = sums[i][2 * half] * norm, b = sums[i][2 * half + 1] * norm;
-        const float c = sums[i + 1][2 * half] * norm, d = sums[i + 1][2 * half + 1] * norm;
+        const float a = sums[i][2 * half] * gain, b = sums[i][2 * half + 1] * gain;
+        const float c = sums[i + 1][2 * half] * gain, d = sums[i + 1][2 * half + 1] * gain;
         const int column = 128 * warp + 8 * i + lane % 4 * (FP8 ? 4 : 2);
-        if (FP8 && work.args.splits > 1) {
-          *(float4*)(row + column) = {a, c, b, d};
-        } else if (FP8) {
-          *(uint2*)(output + 2 * column) = {pack_bf16(a, c), pack_bf16(b, d)};
-        } else if (work.args.splits > 1) {
-          *(float2*)(row + column) = {a, b};
-          *(float2*)(row + column + 8) = {c, d};
+        if (FP8) {
+          *(uint2*)(output + 2 * column) = {work.pack(a, c), work.pack(b, d)};
         } else {
-          *(u32*)(output + 2 * column) = pack_bf16(a, b);
-          *(u32*)(output + 2 * (column + 8)) = pack_bf16(c, d);
+          *(u32*)(output + 2 * column) = work.pack(a, b);
+          *(u32*)(output + 2 * (column + 8)) = work.pack(c, d);
         }
       }
     }
@@ -221,8 +205,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Shared& shared = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Work work(args);
-  shared.arrivals.initialize();
+  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].initialize(WARPS), publish_signals();
+  __syncthreads();
   wait_for_previous_kernel();
+  admit_next_kernel();
 
   int slots[STAGES];
 #pragma unroll
@@ -233,19 +219,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   if (FP8) query.to_f16();
 
   Accumulator accumulator;
-  int next_slot = slots[STAGES - 1], stage = 0, free_stage = STAGES - 1;
-  for (int tile = 0; tile < work.tiles; ++tile) {
+  int next_slot = slots[STAGES - 1], free_stage = STAGES - 1;
+  Turn turn;
+  for (int tile = 0; tile < work.tiles; ++tile, turn.advance()) {
     __syncthreads();
     const int slot = next_slot;
     next_slot = work.slot(tile + STAGES, lane);
     fetch_tile(args, shared, free_stage, slot);
-    shared.arrivals.await(stage, tile);
-    if (shared.valid[stage]) accumulator.add_tile(query, shared, stage, args.scale_log2);
-    free_stage = stage;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    shared.filled[turn.stage].await(turn.parity);
+    if (shared.valid[turn.stage]) accumulator.add_tile(query, shared, turn.stage, args.scale_log2);
+    free_stage = turn.stage;
   }
-
-  __syncthreads();  // every warp is done with the memory that `partial` reuses
-  accumulator.store(work, shared.partial);
-  if (args.splits > 1) work.merge<32 * WARPS>(shared.partial);
+  accumulator.store(work);
 }

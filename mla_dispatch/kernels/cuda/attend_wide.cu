@@ -10,13 +10,11 @@ constexpr int HEADS = 64, KEYS = 64, PANELS = HEAD_DIM / 64;
 using Work = Share<HEADS, KEYS>;
 
 struct Shared {
-  u8 query[PANELS][PANEL_BYTES];
-  union {
-    u8 tiles[2][PANELS][PANEL_BYTES];
-    Work::Partial partial;
-  };
-  alignas(1024) u8 weights[PANEL_BYTES];  // from the leader to the follower
-  float2 factors[128];                    // likewise, between threads of the same number
+  u8 query[PANELS][PANEL_BYTES];  // at the end, the output on its way out
+  u8 tiles[2][PANELS][PANEL_BYTES];
+  u8 weights[PANEL_BYTES];  // from the leader to the follower
+  float2 factors[128];      // likewise, between threads of the same number
+  float2 lse_log2[128];
   u64 valid[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
@@ -49,9 +47,9 @@ struct RowPart {
     if (!args.holds(slot)) return;
     const u8* row = args.row(slot);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) latent[i] = __ldg((const uint4*)row + 8 * i + part);
-    scale = __ldg((const u32*)(row + LATENT) + part % 4);
-    if (ROPE) rope = __ldg((const uint4*)(row + ROPE_OFFSET) + part);
+    for (int i = 0; i < 4; ++i) latent[i] = ((const uint4*)row)[8 * i + part];
+    scale = ((const u32*)(row + LATENT))[part % 4];
+    if (ROPE) rope = ((const uint4*)(row + ROPE_OFFSET))[part];
   }
 
   INLINE void store(u8* tile, int key, int part) const {
@@ -135,21 +133,29 @@ INLINE void add_values(float (&sums)[32][4], const Weights (&weights)[4], const 
   wgmma_finish(sums);
 }
 
-INLINE void store_half(const Work& work, Shared& shared, const float (&sums)[32][4], float2 norms, int first_column) {
-  const int thread = threadIdx.x % 128;
+// A warp's 16 heads pass through shared memory, so that they leave in whole lines.
+INLINE void store_half(const Work& work, Shared& shared, const float (&sums)[32][4], int side) {
+  const int thread = threadIdx.x % 128, lane = thread % 32, first_head = thread / 32 * 16;
+  const float2 norms = shared.factors[thread], lse_log2 = shared.lse_log2[thread];
+  const float gains[2] = {work.conclude(sums, 0, first_head + lane / 4, 2 * side, norms.x, lse_log2.x),
+                          work.conclude(sums, 1, first_head + lane / 4 + 8, 2 * side, norms.y, lse_log2.y)};
+  if (first_head >= work.heads) return;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int head = thread / 32 * 16 + thread % 32 / 4 + 8 * half, column = first_column + thread % 4 * 2;
-    if (head >= work.heads) continue;
-    const float norm = half ? norms.y : norms.x;
-    u8* output = work.output(head) + 2 * column;
-    float* row = shared.partial.rows[head] + column;
+  for (int i = 0; i < 16; ++i) {
+    u32 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float a = sums[i][2 * half] * norm, b = sums[i][2 * half + 1] * norm;
-      if (work.args.splits > 1) *(float2*)(row + 8 * i) = {a, b};
-      else *(u32*)(output + 16 * i) = pack_bf16(a, b);
+    for (int j = 0; j < 4; ++j) {
+      const float* values = sums[2 * i + j / 2] + j % 2 * 2;
+      pairs[j] = work.pack(values[0] * gains[j % 2], values[1] * gains[j % 2]);
     }
+    store_fragments(shared.query[4 * side + i / 4] + swizzled(first_head + lane % 16, i % 4 * 2 + lane / 16), pairs);
+  }
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int head = first_head + i;
+    const uint4 chunk = *(const uint4*)(shared.query[4 * side + lane / 8] + swizzled(head, lane % 8));
+    if (head < work.heads) ((uint4*)work.output(head))[32 * side + lane] = chunk;
   }
 }
 
@@ -200,13 +206,9 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
                         softmax[1].finish(quad_sum(softmax[1].total), lse_log2[1])};
   barrier_wait(WEIGHTS_TAKEN, 2);
   shared.factors[thread] = norms;
-  barrier_wait(WEIGHTS_READY, 2);  // both are done with the tiles, whose memory `partial` reuses
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int head = thread / 32 * 16 + thread % 32 / 4 + 8 * half;
-    if (thread % 4 == 0 && head < work.heads) work.store_lse(shared.partial, head, lse_log2[half]);
-  }
-  store_half(work, shared, sums, norms, 0);
+  shared.lse_log2[thread] = {lse_log2[0], lse_log2[1]};
+  barrier_wait(WEIGHTS_READY, 2);
+  store_half(work, shared, sums, 0);
 }
 
 INLINE void run_follower(const Work& work, Shared& shared, int thread) {
@@ -226,8 +228,7 @@ INLINE void run_follower(const Work& work, Shared& shared, int thread) {
     if (tile + 2 < work.tiles) barrier_arrive(EMPTIED + stage, 3);
   }
   barrier_wait(WEIGHTS_READY, 2);
-  const float2 norms = shared.factors[thread];
-  store_half(work, shared, sums, norms, LATENT / 2);
+  store_half(work, shared, sums, 1);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Arguments args) {
@@ -236,6 +237,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   const Work work(args);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
   wait_for_previous_kernel();
+  admit_next_kernel();
   if (role == 0) {
     grow_registers<192>();
     run_leader(work, shared, thread);
@@ -246,5 +248,4 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
     shrink_registers<152>();
     run_loader(work, shared, thread);
   }
-  if (args.splits > 1) work.merge<384>(shared.partial);
 }

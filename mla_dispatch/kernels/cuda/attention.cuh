@@ -1,14 +1,11 @@
-// What the attention kernels share: their arguments, the cache's rows, and the merge of a split row.
+// What the attention kernels share: their arguments, their shares of the work, and the softmax.
 // The build defines FP8, ROPE (0 or 1), PAGE_SIZE, ROW_BYTES, ROPE_OFFSET and SHARED_BYTES.
 #pragma once
-#include "ptx.cuh"
+#include "parts.cuh"
 
-constexpr int LATENT = 512;
 constexpr int ROPE_DIM = ROPE ? 64 : 0;
 constexpr int HEAD_DIM = LATENT + ROPE_DIM;
 constexpr int USED_BYTES = ROPE_OFFSET + 2 * ROPE_DIM;
-constexpr float LN_2 = 0.6931471805599453f;
-constexpr float NO_LOGIT = -3e38f;  // finite, so that a masked logit minus the running maximum is never NaN
 
 INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
 
@@ -19,24 +16,21 @@ struct F16Range {
   INLINE void include(float a, float b) { largest = fmaxf(largest, fmaxf(fabsf(a), fabsf(b))); }
   INLINE int exponent() const { return max((int)(__float_as_uint(largest) >> 23) - 14, 1); }
   INLINE float unscale() const { return power_of_two(exponent()); }
-
-  INLINE u32 pack(float low, float high) const {
-    const float gain = power_of_two(254 - exponent());
-    return pack_f16(low * gain, high * gain);
-  }
+  INLINE float gain() const { return power_of_two(254 - exponent()); }
 };
 
 struct Arguments {
   const u8* kv;
   const u8* q;
   const int* slots;
-  u8* out;
-  float* lse;  // may be null
+  u8* out;     // the parts, if rows are split
+  float* lse;  // their summaries, if rows are split; otherwise it may be null
   i64 page_stride;
   u32 num_slots;
   int heads;
   int topk;
-  int splits;  // the cluster's size
+  int splits;  // no more than a row has tiles
+  int shares;
   float scale_log2;
 
   INLINE bool holds(int slot) const { return (u32)slot < num_slots; }
@@ -47,109 +41,69 @@ struct Arguments {
   }
 };
 
-// One block's work: up to HEADS heads of one token, over every `splits`-th tile of KEYS slots.
-// Dealing tiles out in turn keeps the blocks even when a short row ends in -1.
+// A piece of the work: up to HEADS heads of one token, over every `splits`-th tile of KEYS slots.
+// Dealing tiles out in turn keeps the shares even when a short row ends in -1.
 template <int HEADS, int KEYS>
 struct Share {
-  static constexpr int PITCH = LATENT + 8;  // floats; the padding spreads heads over the banks
-
-  // A block's result for its part of a split row. It reuses the memory of the key tiles.
-  struct Partial {
-    float rows[HEADS][PITCH];
-    float2 summary[HEADS];  // the LSE in base 2, and the unit of the row once it is packed
-  };
-
   const Arguments& args;
+  u32 number;
   int split, heads, tiles;
   i64 first_row;  // of q, out and lse
   const int* slots;
 
-  INLINE Share(const Arguments& arguments) : args(arguments) {
-    const u32 groups = (args.heads + HEADS - 1) / HEADS, cluster = blockIdx.x / args.splits;
-    const i64 token = cluster / groups;
-    const int first_head = cluster % groups * HEADS;
-    split = blockIdx.x % args.splits;
+  INLINE Share(const Arguments& arguments) : args(arguments) { take(blockIdx.x); }
+
+  INLINE void take(u32 share) {
+    number = share;
+    const u32 groups = (args.heads + HEADS - 1) / HEADS, group = number / args.splits;
+    const i64 token = group / groups;
+    const int first_head = group % groups * HEADS;
+    split = number % args.splits;
     heads = min(HEADS, args.heads - first_head);
-    tiles = ((args.topk + KEYS - 1) / KEYS - split + args.splits - 1) / args.splits;
+    tiles = (u32)((args.topk + KEYS - 1) / KEYS - split + args.splits - 1) / args.splits;
     first_row = token * args.heads + first_head;
     slots = args.slots + token * args.topk;
   }
 
+  // These two are for a block that takes one share after another.
+  INLINE bool is_last() const { return number + gridDim.x >= args.shares; }
+
+  INLINE bool advance() {
+    if (is_last()) return false;
+    take(number + gridDim.x);
+    return true;
+  }
+
   INLINE int slot(int tile, int key) const {
     const int column = (tile * args.splits + split) * KEYS + key;
-    return column < args.topk ? __ldg(slots + column) : -1;
+    return column < args.topk ? slots[column] : -1;
   }
 
+  INLINE bool is_part() const { return args.splits > 1; }
+  INLINE i64 part(int head) const { return (first_row + head) * args.splits + split; }
   INLINE const u8* query(int head) const { return args.q + (first_row + head) * (2 * HEAD_DIM); }
-  INLINE u8* output(int head) const { return args.out + (first_row + head) * (2 * LATENT); }
+  INLINE u8* output(int head) const { return args.out + part(head) * (2 * LATENT); }
+  INLINE u32 pack(float low, float high) const { return is_part() ? pack_f16(low, high) : pack_bf16(low, high); }
 
-  INLINE void store_lse(Partial& partial, int head, float lse_log2) const {
-    if (args.splits > 1) partial.summary[head].x = lse_log2;
-    else if (args.lse) args.lse[first_row + head] = lse_log2 * LN_2;
+  INLINE void summarize(int head, int quarter, Summary summary) const {
+    if (head >= heads) return;
+    if (is_part()) ((Summary*)args.lse)[part(head) * QUARTERS + quarter] = summary;
+    else if (args.lse && quarter == 0) args.lse[first_row + head] = summary.lse_log2 * LN_2;
   }
 
-  // The cluster's bandwidth bounds the merge, so rows cross it as fp16, which has three more bits than the output.
-  template <int THREADS>
-  INLINE void pack_rows(Partial& partial) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll 2
-    for (int head = threadIdx.x / 32; head < heads; head += THREADS / 32) {
-      float4 x[4];
-      F16Range range;
+  // For the head in `half` of a quad's fragments, which span whole quarters. `norm` normalizes the sums.
+  // Stores the summaries, and returns the factor for the sums on their way to `output`.
+  template <int TILES>
+  INLINE float conclude(const float (&sums)[TILES][4], int half, int head, int quarter, float norm,
+                        float lse_log2) const {
+    F16Range range;
+    if (is_part()) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        x[i] = ((const float4*)partial.rows[head])[32 * i + lane];
-        range.include(x[i].x, x[i].y), range.include(x[i].z, x[i].w);
-      }
-      range.largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(range.largest)));
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ((float2*)partial.rows[head])[32 * i + lane] = {__uint_as_float(range.pack(x[i].x, x[i].y)),
-                                                        __uint_as_float(range.pack(x[i].z, x[i].w))};
-      if (lane == 0) partial.summary[head].y = range.unscale();
+      for (int i = 0; i < TILES; ++i) range.include(sums[i][2 * half], sums[i][2 * half + 1]);
+      range.largest = quad_max(range.largest);
     }
-  }
-
-  // For every thread of the cluster, once it has stored its part of `partial`. Block h % splits merges head h,
-  // 128 threads a head. Parts are added in a fixed order, so the result repeats.
-  template <int THREADS>
-  INLINE void merge(Partial& partial) const {
-    constexpr int IN_FLIGHT = 8;
-    const int column = threadIdx.x % 128 * 4, splits = args.splits, head_step = THREADS / 128 * splits;
-    int head = split + threadIdx.x / 128 * splits, part = 0;
-    float top = NO_LOGIT, total = 0;
-    float4 sum = {};
-    __syncthreads();
-    pack_rows<THREADS>(partial);
-    cluster_sync();
-    while (head < heads) {
-      uint2 rows[IN_FLIGHT];
-      float2 summaries[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0, h = head, p = part; i < IN_FLIGHT; ++i) {
-        if (h < heads) rows[i] = peer_load((const uint2*)partial.rows[h] + column / 4, p);
-        if (h < heads) summaries[i] = peer_load(&partial.summary[h], p);
-        if (++p == splits) p = 0, h += head_step;
-      }
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (head >= heads) break;
-        const float2 low = unpack_f16(rows[i].x), high = unpack_f16(rows[i].y);
-        const float lse = summaries[i].x, raised = fmaxf(top, lse);
-        const float old = fast_exp2(top - raised), weight = fast_exp2(lse - raised), gain = weight * summaries[i].y;
-        sum = {old * sum.x + gain * low.x, old * sum.y + gain * low.y, old * sum.z + gain * high.x,
-               old * sum.w + gain * high.y};
-        total = old * total + weight, top = raised;
-        if (++part < splits) continue;
-        const float norm = total == 0 ? 0 : __fdividef(1, total);
-        *(uint2*)(output(head) + 2 * column) = {pack_bf16(sum.x * norm, sum.y * norm),
-                                                pack_bf16(sum.z * norm, sum.w * norm)};
-        if (args.lse && column == 0) args.lse[first_row + head] = (top + __log2f(total)) * LN_2;
-        part = 0, head += head_step, top = NO_LOGIT, total = 0, sum = {};
-      }
-    }
-    cluster_leave();
+    if (threadIdx.x % 4 < TILES / 16) summarize(head, quarter + threadIdx.x % 4, {lse_log2, range.unscale() * norm});
+    return is_part() ? range.gain() : norm;
   }
 };
 
@@ -160,10 +114,12 @@ struct RunningSoftmax {
 
   float top = NO_LOGIT, total = 0;
 
+  INLINE bool is_passed_by(float logit, float scale_log2) const { return __fmul_rn(logit, scale_log2) > top + SLACK; }
+
   // Takes a tile's largest logit. Returns the factor for what was accumulated before.
   INLINE float raise(float best, float scale_log2) {
+    if (!is_passed_by(best, scale_log2)) return 1;
     best = __fmul_rn(best, scale_log2);
-    if (!(best > top + SLACK)) return 1;
     const float decay = fast_exp2(top - best);
     top = best, total *= decay;
     return decay;

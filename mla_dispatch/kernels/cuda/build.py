@@ -12,7 +12,7 @@ from cuda.bindings import nvrtc
 from mla_dispatch.errors import NoKernelError
 from mla_dispatch.state import state_directory
 
-HEADERS = ("ptx.cuh", "attention.cuh", "rows.cuh", "wgmma.cuh")
+HEADERS = sorted(file.name for file in resources.files(__package__).iterdir() if file.name.endswith(".cuh"))
 CHECKSUM_BYTES = 32
 
 

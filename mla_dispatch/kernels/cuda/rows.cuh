@@ -1,7 +1,7 @@
 // For the kernels that keep rows in the cache's own format in shared memory, and convert them in registers.
 //
 // e4m3 converts exactly to fp16, and scales are applied in fp32, so any scale is read right. The query and the
-// probabilities are brought into fp16's range by powers of two.
+// probabilities are brought into fp16's range by powers of two. The build also defines STAGES.
 #pragma once
 #include "attention.cuh"
 
@@ -11,47 +11,52 @@ constexpr float WEIGHT_GAIN = 32768 >> (int)RunningSoftmax::SLACK;
 
 __device__ const uint4 zero_row[CHUNKS] = {};
 
-// Tells when the copy engine has filled each stage of a pipeline. Stages are filled and awaited in turn.
-template <int COUNT>
-struct Arrivals {
-  u64 barriers[COUNT];
+// A barrier in shared memory. Each phase ends when its arrivals, and the bytes that they announced, are in.
+struct Signal {
+  u64 state;
 
-  INLINE void initialize() {
-    if (threadIdx.x < COUNT)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(address(threadIdx.x))
-                   : "memory");
-    __syncthreads();
+  INLINE void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  INLINE void expect(int stage, int rows) {
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(stage)),
+  // One arrival for the whole warp, which is about to copy this many rows.
+  INLINE void arrive(int rows = 0) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                    "r"(rows * USED_BYTES)
                    : "memory");
   }
 
-  // Four warps start the copy of 32 rows. Row k's slot is in lane k of each, and one outside the cache gives zeros.
-  INLINE void gather(int stage, const Arguments& args, u8* tile, int slot) {
-    const int lane = threadIdx.x % 32;
-    if (lane / 8 == threadIdx.x / 32) {
-      const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
-      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                       shared_address(tile) + lane * PITCH),
-                   "l"(row), "n"(USED_BYTES), "r"(address(stage))
-                   : "memory");
-    }
-    __syncwarp();
-  }
-
-  INLINE void await(int stage, int tile) {
+  INLINE void await(u32 parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra again; }" ::"r"(address(stage)),
-                 "r"(tile / COUNT % 2)
+                 "@!done bra again; }" ::"r"(shared_address(this)),
+                 "r"(parity)
                  : "memory");
   }
-
-  INLINE u32 address(int stage) const { return shared_address(barriers + stage); }
 };
+
+// Makes the signals that this thread initialized known to the copy engine.
+INLINE void publish_signals() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A place in a ring of STAGES tiles.
+struct Turn {
+  int stage = 0;
+  u32 parity = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Has the copy engine bring a row. A slot outside the cache gives zeros.
+INLINE void copy_row(const Arguments& args, u8* target, int slot, Signal& filled) {
+  const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
+               : "memory");
+}
 
 // Register i is the 8 x 16-byte block whose rows lanes 8i to 8i + 7 point at.
 INLINE void load_fragments(u32 (&r)[4], u32 address) {
@@ -67,6 +72,16 @@ INLINE void load_transposed(u32 (&r)[4], u32 address) {
                : "r"(address)
                : "memory");
 }
+
+#define DEFINE_MMA(name, type)                                                                     \
+  INLINE void name(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
+  }
+DEFINE_MMA(mma_f16, "f16")
+DEFINE_MMA(mma_bf16, "bf16")
 
 INLINE uint2 e4m3_to_f16(u32 bytes) {
   uint2 pairs;
@@ -85,14 +100,17 @@ INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 // bf16 values down to 2^-28 of a head's largest convert to fp16 exactly.
 struct QueryRange : F16Range {
   INLINE void include(u32 pair) { F16Range::include(low_bf16(pair), high_bf16(pair)); }
-  INLINE u32 to_f16(u32 pair) const { return pack(low_bf16(pair), high_bf16(pair)); }
+  INLINE u32 to_f16(u32 pair) const { return pack_f16(low_bf16(pair) * gain(), high_bf16(pair) * gain()); }
 };
 
 // A power of two above every FP8 scale so far. Outputs are accumulated in this unit.
 struct ScaleRange {
   int exponent = 27;
 
-  // Takes the bits of a scale's magnitude. Returns the factor for what was accumulated before.
+  // These two take the bits of a scale's magnitude.
+  INLINE bool is_passed_by(u32 scale) const { return (int)(scale >> 23) >= exponent; }
+
+  // Returns the factor for what was accumulated before.
   INLINE float include(u32 largest) {
     const int before = exponent;
     exponent = max(before, min((int)(largest >> 23) + 1, 253));

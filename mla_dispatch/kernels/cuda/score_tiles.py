@@ -5,7 +5,10 @@ from mla_dispatch.problem import Problem
 
 TILE_KEYS = 64
 MOST_GROUP = 4  # tokens that share a tile of keys
-STAGES = 3
+UNEVEN = 0  # in place of a group size: the kernel forms groups of up to MOST_GROUP, and any token may start one
+LIGHT_TILES_PER_SM = 16
+LEAST_BLOCK_TILES = 2  # each block reads the whole query, which one tile does not pay for
+STAGES = 2
 
 # Four warpgroups leave a thread 128 registers, which hold the weights of this many tokens x heads.
 MOST_WEIGHTS_FOR_FOUR_WARPGROUPS = 128
@@ -14,15 +17,20 @@ STAGE_BYTES = 17 * 128  # a warp's 16 keys and their scales
 UNIT_BYTES = 16
 
 
-def tokens_per_unit(next_n: int) -> int:
-    """Work is scheduled by request where one group holds all its tokens, and by token elsewhere."""
-    return next_n if 0 < next_n <= MOST_GROUP else 1
+def group_sizes(next_n: int) -> list[int]:
+    """The groups that a request's tokens may be cut into, smallest first. `next_n` is 0 for a ragged batch."""
+    even = [size for size in range(1, min(next_n, MOST_GROUP) + 1) if next_n % size == 0]
+    return even if next_n in even else [*even, UNEVEN]
 
 
-def score_program(problem: Problem, next_n: int, quantize: bool) -> Program:
-    """`next_n` is 0 for a ragged batch. `quantize` says that the query is bf16."""
-    whole_requests = 0 < next_n <= MOST_GROUP
-    group = next_n if whole_requests else MOST_GROUP
+def is_light(unit_tiles: int, sm_count: int) -> bool:
+    """With so few tiles, reading a large group's queries takes longer than reading the keys again."""
+    return unit_tiles <= LIGHT_TILES_PER_SM * sm_count
+
+
+def score_program(problem: Problem, group_size: int, quantize: bool) -> Program:
+    """`quantize` says that the query is bf16."""
+    group = MOST_GROUP if group_size == UNEVEN else group_size
     columns = 32 if problem.spec.index_heads <= 32 else 64
     warpgroups = 4 if group * columns <= MOST_WEIGHTS_FOR_FOUR_WARPGROUPS else 3
     threads = 128 * warpgroups
@@ -31,7 +39,7 @@ def score_program(problem: Problem, next_n: int, quantize: bool) -> Program:
         "PAGE_SIZE": problem.page_size,
         "QUANTIZE": quantize,
         "GROUP": group,
-        "WHOLE_REQUESTS": whole_requests,
+        "WHOLE_GROUPS": group_size != UNEVEN,
         "WARPGROUPS": warpgroups,
         "STAGES": STAGES,
     }

@@ -4,14 +4,15 @@
 // tiles of THREADS units evenly, by their real lengths. A block's warpgroups take its tiles in turn. Each warp copies
 // its own 16 keys of a tile through its own ring, which stays full across units, so only a new query needs a barrier.
 //
-// Defined by the build: HEADS, PAGE_SIZE, QUANTIZE (the query is bf16), GROUP, WHOLE_REQUESTS (every request has
-// GROUP tokens), WARPGROUPS, STAGES.
+// Defined by the build: HEADS, PAGE_SIZE, QUANTIZE (the query is bf16), GROUP, WHOLE_GROUPS (every request has a
+// multiple of GROUP tokens), WARPGROUPS, STAGES.
 #include "wgmma.cuh"
 
 constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
 constexpr int DIM = 128, TILE_KEYS = 64, WARP_KEYS = 16;
 constexpr int COLUMNS = HEADS <= 32 ? 32 : 64;  // heads, padded
 constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + THREADS - 1) / THREADS;
+constexpr int MOST_EXTRA_TILES = 3;  // that a block takes on so as to stay within one unit
 static_assert(HEADS <= 64 && PAGE_SIZE % WARP_KEYS == 0);
 
 struct Arguments {
@@ -38,6 +39,7 @@ struct Shared {
   float gains[GROUP][COLUMNS];
   Stage rings[WARPS][STAGES];
   Unit units[THREADS];
+  int4 claim;  // this block's first tile, the one after its last, and their unit
   int warp_tiles[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -48,8 +50,6 @@ INLINE int load_fresh(const int* source) {
   asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
   return value;
 }
-
-INLINE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 INLINE void copy_if(bool wanted, u32 target, const void* source) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
@@ -74,8 +74,12 @@ INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KE
 // Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
 INLINE Unit describe_unit(const Arguments& a, int number) {
   int request = number, tokens = GROUP, later = 0;
-  if (WHOLE_REQUESTS) {
+  if (WHOLE_GROUPS) {
     if (number * GROUP >= a.tokens) return {};
+    if (a.next_n > GROUP) {
+      request = (u32)number * GROUP / a.next_n;
+      later = (request + 1) * a.next_n - (number + 1) * GROUP;
+    }
   } else {
     if (number >= a.tokens) return {};
     request = a.requests ? a.requests[number] : number / a.next_n;
@@ -88,15 +92,22 @@ INLINE Unit describe_unit(const Arguments& a, int number) {
   return {request, tokens, min(max(load_fresh(a.seq_lens + request * a.length_step), later) - later, a.width)};
 }
 
+// One block's even share of a run of tiles: its first, and the one after its last.
+INLINE int2 split(int first_tile, u32 tiles, int block, u32 blocks) {
+  const int share = tiles / blocks, extra = tiles % blocks, first = first_tile + block * share + min(block, extra);
+  return {first, first + share + (block < extra)};
+}
+
 // This block's tiles, and where each lies.
 struct Schedule {
   const Unit* units;
-  int first_unit, unit_count, first_tile, end_tile;
+  int first_unit, first_tile, end_tile;
+  int lowest_unit = 0, unit_count;  // those that the tiles may be in
 
   INLINE Schedule(const Arguments& a, Shared& shared) : units(shared.units) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = blockIdx.x % a.blocks;
     first_unit = blockIdx.x / a.blocks * THREADS;
-    unit_count = min(THREADS, (WHOLE_REQUESTS ? a.tokens / GROUP : a.tokens) - first_unit);
+    unit_count = min(THREADS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
     Unit unit = describe_unit(a, first_unit + threadIdx.x);
     int end = tiles_of(unit.length);
 #pragma unroll
@@ -109,22 +120,37 @@ struct Schedule {
     int of_warp = lane < WARPS ? shared.warp_tiles[lane] : 0;
     unit.first_tile = end - tiles_of(unit.length) + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
     shared.units[threadIdx.x] = unit;
-    u32 total = __reduce_add_sync(ALL_LANES, of_warp);
-    int share = total / a.blocks, extra = total % a.blocks;
-    first_tile = block * share + min(block, extra);
-    end_tile = first_tile + share + (block < extra);
+    const int total = __reduce_add_sync(ALL_LANES, of_warp), spare = a.blocks - unit_count;
+    // A block that crosses into another unit waits for its query. So where that costs few tiles, each unit gets whole
+    // blocks: one, and its share of the spare ones.
+    const bool by_unit = unit_count > 1 && spare > 0 && (i64)total * unit_count <= MOST_EXTRA_TILES * a.blocks * spare;
+    const int2 even = split(0, total, block, a.blocks);
+    first_tile = even.x, end_tile = even.y;
+    if (by_unit && threadIdx.x < unit_count) {
+      const float per_tile = __fdividef(spare, max(total, 1));
+      const auto first_block = [&](int number, int tile) {
+        return number == unit_count ? a.blocks : number + min((int)(tile * per_tile), spare);
+      };
+      const int tiles = tiles_of(unit.length), first = first_block(threadIdx.x, unit.first_tile);
+      const int after = first_block(threadIdx.x + 1, unit.first_tile + tiles);
+      if (first <= block && block < after) {
+        const int2 own = split(unit.first_tile, tiles, block - first, after - first);
+        shared.claim = {own.x, own.y, (int)threadIdx.x};
+      }
+    }
     __syncthreads();
+    if (by_unit) first_tile = shared.claim.x, end_tile = shared.claim.y, lowest_unit = shared.claim.z, unit_count = 1;
   }
 
   // The last unit that starts at or before the tile, which is never an empty one.
   INLINE int unit_of(int tile) const {
-    int low = 0;
+    int low = lowest_unit;
     for (int count = unit_count; count > 1; count -= count / 2)
       if (units[low + count / 2].first_tile <= tile) low += count / 2;
     return low;
   }
 
-  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_REQUESTS ? GROUP : 1); }
+  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_GROUPS ? GROUP : 1); }
 };
 
 // Where in a tile this warp's keys start.
@@ -336,7 +362,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
   const int row = lane / 4 + lane % 2 * 8;  // the key whose score this lane ends up with
 
   wait_for_previous_kernel();
-  asm volatile("griddepcontrol.launch_dependents;");
+  admit_next_kernel();
   const Schedule schedule(a, shared);
   if (schedule.first_tile == schedule.end_tile) return;
   KeyStream stream(a, schedule, shared, row);
@@ -346,18 +372,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
   for (int start = schedule.first_tile; start < schedule.end_tile;) {
     const int number = schedule.unit_of(start);
     const Unit unit = shared.units[number];
-    const int tokens = WHOLE_REQUESTS ? GROUP : unit.tokens;
+    const int tokens = WHOLE_GROUPS ? GROUP : unit.tokens;
     const int end = min(unit.first_tile + tiles_of(unit.length), schedule.end_tile);
     const Query query(a, schedule.first_token(number), tokens);
     __syncthreads();
     if (start == schedule.first_tile) {
       stream.look_ahead(a, schedule);
-#pragma unroll
-      for (int stage = 0; stage < STAGES; ++stage) stream.fill(a);
+      stream.fill(a);
     }
     query.store(shared);
     publish_to_wgmma();
     __syncthreads();
+    // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
+    if (start == schedule.first_tile) {
+#pragma unroll
+      for (int stage = 1; stage < STAGES; ++stage) stream.fill(a);
+    }
     if (end < schedule.end_tile) prefetch_query(a, schedule, schedule.unit_of(end));
 
     float2 gains[GROUP][COLUMNS / 8];
@@ -373,9 +403,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
     for (; tile < end; tile += WARPGROUPS, position += WARPGROUPS * TILE_KEYS) {
       u32 keys[4][4];
       float scale, sums[GROUP + 1] = {};
-      Products products;
       stream.look_ahead(a, schedule);
       const bool cached = stream.take(keys, scale);
+      Products products;
       start_products(products, keys, queries);
       stream.fill(a);
 #pragma unroll

@@ -1,5 +1,6 @@
 """How each CUDA kernel is built and split, for a problem and a GPU."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,8 +11,13 @@ ROOMY_SHARED_MEMORY = 227 * 1024  # SM90, SM100 and SM103. SM120 and SM121 have 
 
 # (roomy, FP8) -> (tiles in shared memory, blocks an SM). A third block on SM90 would spill registers.
 ATTEND_PIPELINES = {(True, True): (3, 2), (True, False): (2, 2), (False, True): (4, 1), (False, False): (2, 1)}
-SLIM_HEADS = (8, 16)
-SLIM_STAGES = 2  # so that two blocks fit an SM, which beats one with four
+# The heads of a block -> the most groups of heads for which it beats a larger one.
+SLIM_HEADS = {8: 4, 16: 16, 32: math.inf}
+SLIM_STAGES = 3  # a fourth fits beside 16 heads, and is slower
+
+# Tiling.lone_pace where a token is one group of heads. With several groups, arithmetic bounds a block, and it is 1.
+MEMORY_BOUND_PACE = 0.65
+SLIM_32_PACE = 0.85
 
 TOP_K_BINS = 4096
 TOP_K_THREADS = 512
@@ -24,6 +30,12 @@ class Tiling(NamedTuple):
     program: Program
     heads: int
     keys: int
+    lone_pace: float = 1  # a block's time with the GPU's bandwidth to itself, over its time on a full GPU
+    persistent: bool = False  # whether a block takes one share after another
+    most_groups: float = math.inf  # for a larger batch, the next tiling is taken
+
+    def groups(self, tokens: int, heads: int) -> int:
+        return tokens * -(-heads // self.heads)
 
 
 def _cache_defines(problem: Problem) -> dict[str, int]:
@@ -47,20 +59,32 @@ def attend_tiling(problem: Problem, shared_memory: int) -> Tiling:
     partial_logits = 4 * heads * keys * 4
     shared_bytes = stages * _tile_bytes(problem, keys) + partial_logits + 64
     defines = {**_cache_defines(problem), "STAGES": stages, "BLOCKS_PER_SM": blocks}
-    return Tiling(Program("attend", 128, shared_bytes, tuple(defines.items())), heads, keys)
+    pace = MEMORY_BOUND_PACE if problem.spec.num_heads <= heads else 1
+    return Tiling(Program("attend", 128, shared_bytes, tuple(defines.items())), heads, keys, pace)
 
 
-def attend_slim_tiling(problem: Problem) -> Tiling:
-    heads, keys = next((heads for heads in SLIM_HEADS if problem.spec.num_heads <= heads), SLIM_HEADS[-1]), 64
-    panels = (problem.spec.head_dim // 64 + problem.kv_layout.tiles) * heads * 128
-    shared_bytes = SLIM_STAGES * _tile_bytes(problem, keys) + panels + 1024
-    defines = tuple({**_cache_defines(problem), "BLOCK_HEADS": heads, "STAGES": SLIM_STAGES}.items())
-    return Tiling(Program("attend_slim", 128, shared_bytes, defines, architecture_specific=True), heads, keys)
+def attend_slim_tilings(problem: Problem) -> list[Tiling]:
+    """Smallest blocks first, and only those that some batch would take."""
+    tilings: list[Tiling] = []
+    keys, num_heads = 64, problem.spec.num_heads
+    for heads, most_groups in SLIM_HEADS.items():
+        panels = (problem.spec.head_dim // 64 + SLIM_STAGES * problem.kv_layout.tiles) * heads * 128
+        shared_bytes = SLIM_STAGES * _tile_bytes(problem, keys) + panels + 4096
+        defines = tuple({**_cache_defines(problem), "BLOCK_HEADS": heads, "STAGES": SLIM_STAGES}.items())
+        program = Program("attend_slim", 384, shared_bytes, defines, architecture_specific=True)
+        tiling = Tiling(program, heads, keys, persistent=True)
+        if num_heads <= heads:
+            return [*tilings, tiling._replace(lone_pace=SLIM_32_PACE if heads == 32 else MEMORY_BOUND_PACE)]
+        if num_heads <= heads * most_groups:
+            tilings.append(tiling._replace(most_groups=most_groups))
+    return tilings
 
 
 def attend_wide_tiling(problem: Problem) -> Tiling:
     defines = tuple(_cache_defines(problem).items())
-    return Tiling(Program("attend_wide", 384, ROOMY_SHARED_MEMORY, defines, architecture_specific=True), 64, 64)
+    program = Program("attend_wide", 384, ROOMY_SHARED_MEMORY, defines, architecture_specific=True)
+    memory_bound = problem.spec.num_heads <= 64 and not problem.kv_layout.quantized
+    return Tiling(program, 64, 64, MEMORY_BOUND_PACE if memory_bound else 1)
 
 
 def top_k_program(problem: Problem) -> Program:

@@ -118,12 +118,12 @@ struct Stretch {
   template <typename Visit>
   INLINE void for_each_quad(Visit visit) const {
     const int lane = threadIdx.x % 32;
-    const float extra = leftover >= 0 ? __ldg(scores + leftover) : 0;
+    const float extra = leftover >= 0 ? scores[leftover] : 0;
 #pragma unroll 1
     for (int base = begin + 4 * threadIdx.x; base - 4 * lane < end; base += 4 * QUADS * THREADS) {
       float4 quads[QUADS];
 #pragma unroll
-      for (int i = 0; i < QUADS; ++i) quads[i] = __ldg((const float4*)(scores + min(base + 4 * i * THREADS, end - 4)));
+      for (int i = 0; i < QUADS; ++i) quads[i] = *(const float4*)(scores + min(base + 4 * i * THREADS, end - 4));
 #pragma unroll
       for (int i = 0; i < QUADS; ++i) {
         const int position = base + 4 * i * THREADS;
@@ -283,6 +283,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const
   if (threadIdx.x == 0) shared.finalist_count = 0;
   __syncthreads();
   wait_for_previous_kernel();
+  admit_next_kernel();
 
   const int request = args.next_n ? token / args.next_n : args.token_requests[token];
   const int later = args.next_n ? args.next_n - 1 - token % args.next_n : args.token_later[token];
@@ -310,7 +311,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const
     i64 slot = -1;
     if (column < length) {
       const u32 position = length > TOPK ? shared.histogram[column] : column;
-      slot = (i64)__ldg(pages + position / PAGE_SIZE * args.table_column_stride) * PAGE_SIZE + position % PAGE_SIZE;
+      slot = (i64)pages[position / PAGE_SIZE * args.table_column_stride] * PAGE_SIZE + position % PAGE_SIZE;
     }
     args.out[(i64)token * TOPK + column] = (u64)slot <= 0x7fffffff ? slot : -1;
   }

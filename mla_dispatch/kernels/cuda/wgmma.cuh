@@ -39,19 +39,16 @@ INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
                : "memory");
 }
 
-// d += a @ b^T, with `a` in registers and a panel of 8 or 16 rows
-#define DEFINE_WGMMA_SLIM(name, type)                                                                            \
-  template <int TILES>                                                                                           \
-  INLINE void name(float(&d)[TILES][4], const u32(&a)[4], u64 b) {                                               \
-    if constexpr (TILES == 1)                                                                                    \
-      asm volatile(SLIM("8", type) "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"                         \
-                   : FRAGMENT(d, 0) : OPERANDS(a, b) : "memory");                                                \
-    else                                                                                                         \
-      asm volatile(SLIM("16", type) "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;"     \
-                   : FRAGMENT(d, 0), FRAGMENT(d, 1) : OPERANDS(a, b) : "memory");                                \
+// d += a @ b^T, with `a` in registers and a panel of 32 rows
+#define DEFINE_WGMMA_SLIM(name, type)                                                        \
+  INLINE void name(float(&d)[4][4], const u32(&a)[4], u64 b) {                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type " "             \
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "  \
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                    \
+                 : FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3)            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)                        \
+                 : "memory");                                                                \
   }
-#define SLIM(n, type) "wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " "
-#define OPERANDS(a, b) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
 DEFINE_WGMMA_SLIM(wgmma_slim_f16, "f16")
 DEFINE_WGMMA_SLIM(wgmma_slim_bf16, "bf16")
 
@@ -117,6 +114,16 @@ INLINE void shrink_registers() {
 
 INLINE void barrier_wait(int barrier, int warpgroups) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(128 * warpgroups) : "memory");
+}
+
+// A barrier for one warpgroup, which tells whether any of its threads says yes.
+INLINE bool barrier_any(int barrier, bool yes) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(barrier), "r"((int)yes)
+               : "memory");
+  return any;
 }
 
 INLINE void barrier_arrive(int barrier, int warpgroups) {
