@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+KEPT_GPU_BYTES = 1 << 30
+
 # Triton reads this when it is imported. Without a GPU, its kernels run in the interpreter.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -23,6 +25,14 @@ def _private_state(tmp_path_factory):
         for name in ("MLA_DISPATCH_DISABLE", "MLA_DISPATCH_MATRIX", "MLA_DISPATCH_CHECK"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _shared_gpu():
+    """Workers share one GPU, and torch would keep what each one's largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > KEPT_GPU_BYTES:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
