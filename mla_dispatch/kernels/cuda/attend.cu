@@ -207,8 +207,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   const Work work(args);
   if (threadIdx.x < STAGES) shared.filled[threadIdx.x].initialize(WARPS), publish_signals();
   __syncthreads();
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
 
   int slots[STAGES];
 #pragma unroll

@@ -20,6 +20,12 @@ struct Slots {
   }
 };
 
+// A layer that reuses another's selection finds the slots gone from L2. Bringing them back needs no wait.
+INLINE void prefetch_slots(const Work& work) {
+  const int thread = threadIdx.x % 128, column = work.column(thread / 2, thread % 2 * 32);
+  if (thread < 2 * Slots::TILES && column < work.args.topk) prefetch(work.slots + column);
+}
+
 INLINE void fetch_tile(const Arguments& args, Shared& shared, Turn turn, int2 slots) {
   const int warp = warp_in_group(), lane = threadIdx.x % 32, key = warp / 2 * 32 + lane;
   const u64 valid =
@@ -74,16 +80,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_co
     publish_signals();
   }
   __syncthreads();
-  wait_for_previous_kernel();
-  admit_next_kernel();
   if (role == 0) {
     grow_registers<232>();
+    follow_previous_kernel();
     run_scorer(work, shared);
   } else if (role == 1) {
     grow_registers<232>();
+    follow_previous_kernel();
     run_adder(work, shared);
   } else {
     shrink_registers<40>();
+    prefetch_slots(work);
+    follow_previous_kernel();
     run_loader(work, shared);
   }
 }

@@ -236,8 +236,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_co
   Shared& shared = *(Shared*)memory;
   const Work work(args);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
   if (role == 0) {
     grow_registers<192>();
     run_leader(work, shared, thread);

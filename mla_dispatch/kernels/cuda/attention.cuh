@@ -74,10 +74,8 @@ struct Share {
     return true;
   }
 
-  INLINE int slot(int tile, int key) const {
-    const int column = (tile * args.splits + split) * KEYS + key;
-    return column < args.topk ? slots[column] : -1;
-  }
+  INLINE int column(int tile, int key) const { return (tile * args.splits + split) * KEYS + key; }
+  INLINE int slot(int tile, int key) const { return column(tile, key) < args.topk ? slots[column(tile, key)] : -1; }
 
   INLINE bool is_part() const { return args.splits > 1; }
   INLINE i64 part(int head) const { return (first_row + head) * args.splits + split; }

@@ -64,7 +64,7 @@ INLINE void merge_columns(const Arguments& args, u32 row, u32 chunk, u32 lane) {
 extern "C" __global__ void __launch_bounds__(256) merge(const __grid_constant__ Arguments args) {
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, place = thread >> (__ffs(args.lanes) - 1);
   const u32 row = place / CHUNKS, chunk = place % CHUNKS, lane = thread & (args.lanes - 1);
-  admit_next_kernel();
+  admit_next_kernel();  // the attention kernel has already waited for all that came before it
   wait_for_previous_kernel();
   if (row >= args.rows) return;
   if (args.splits <= 2 * args.lanes) merge_columns<2>(args, row, chunk, lane);

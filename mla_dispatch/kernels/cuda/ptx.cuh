@@ -14,12 +14,17 @@ INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// A launch may overlap the end of the kernel before it. Nothing in global memory is touched before this, and nothing
+// A launch may overlap the end of the kernel before it. Nothing in global memory is used before this, and nothing
 // is read through the read-only path, which may not see what that kernel wrote.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // The next kernel's blocks may start, as far as their own wait.
 INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+INLINE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  admit_next_kernel();
+}
 
 INLINE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 

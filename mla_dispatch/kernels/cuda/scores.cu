@@ -361,8 +361,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
   const int lane = threadIdx.x % 32;
   const int row = lane / 4 + lane % 2 * 8;  // the key whose score this lane ends up with
 
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
   const Schedule schedule(a, shared);
   if (schedule.first_tile == schedule.end_tile) return;
   KeyStream stream(a, schedule, shared, row);
@@ -403,9 +402,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
     for (; tile < end; tile += WARPGROUPS, position += WARPGROUPS * TILE_KEYS) {
       u32 keys[4][4];
       float scale, sums[GROUP + 1] = {};
+      Products products;
       stream.look_ahead(a, schedule);
       const bool cached = stream.take(keys, scale);
-      Products products;
       start_products(products, keys, queries);
       stream.fill(a);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The warpgroup of attend_slim.cu that turns tiles of keys into weights.
+// The warpgroup of attend_slim.cu that turns tiles of keys into weights. It is the block's first.
 #pragma once
 #include "slim_query.cuh"
 

@@ -282,8 +282,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const
     *(uint4*)(shared.histogram + bin) = *(uint4*)(shared.cluster_histogram + bin) = {};
   if (threadIdx.x == 0) shared.finalist_count = 0;
   __syncthreads();
-  wait_for_previous_kernel();
-  admit_next_kernel();
+  follow_previous_kernel();
 
   const int request = args.next_n ? token / args.next_n : args.token_requests[token];
   const int later = args.next_n ? args.next_n - 1 - token % args.next_n : args.token_later[token];
