@@ -205,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   Shared& shared = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Work work(args);
-  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].initialize(WARPS), publish_signals();
+  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].initialize(WARPS), publish_to_async();
   __syncthreads();
   follow_previous_kernel();
 

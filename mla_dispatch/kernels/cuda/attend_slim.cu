@@ -28,8 +28,7 @@ INLINE void prefetch_slots(const Work& work) {
 
 INLINE void fetch_tile(const Arguments& args, Shared& shared, Turn turn, int2 slots) {
   const int warp = warp_in_group(), lane = threadIdx.x % 32, key = warp / 2 * 32 + lane;
-  const u64 valid =
-      __ballot_sync(ALL_LANES, args.holds(slots.x)) | (u64)__ballot_sync(ALL_LANES, args.holds(slots.y)) << 32;
+  const u64 valid = args.held_keys(slots.x, slots.y);
   Note& note = shared.notes[turn.stage];
   note.emptied.await(turn.parity ^ 1);
   if (warp == 0 && lane == 0) note.valid = valid;
@@ -77,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_co
   if (threadIdx.x < STAGES) {
     Note& note = shared.notes[threadIdx.x];
     note.filled.initialize(WARPS), note.weighed.initialize(WARPS), note.emptied.initialize(WARPS);
-    publish_signals();
+    publish_to_async();
   }
   __syncthreads();
   if (role == 0) {

@@ -80,7 +80,7 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
   int next_low = work.slot(1, lane), next_high = work.slot(1, 32 + lane);
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % 2;
-    const u64 valid = __ballot_sync(ALL_LANES, args.holds(low)) | (u64)__ballot_sync(ALL_LANES, args.holds(high)) << 32;
+    const u64 valid = args.held_keys(low, high);
     int slots[4];
     RowPart rows[4];
 #pragma unroll
@@ -105,7 +105,7 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
       commit_copies();
       wait_for_copies<0>();
     }
-    publish_to_wgmma();
+    publish_to_async();
     barrier_arrive(FILLED + stage, 2);
   }
 }
@@ -119,7 +119,7 @@ INLINE void load_query(const Work& work, Shared& shared) {
   }
   commit_copies();
   wait_for_copies<0>();
-  publish_to_wgmma();
+  publish_to_async();
   barrier_wait(QUERY_READY, 2);
 }
 
@@ -190,7 +190,7 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
       for (int i = 0; i < 4; ++i)
         store_fragments(shared.weights + swizzled(thread / 32 * 16 + thread % 16, 2 * i + thread / 16 % 2), weights[i]);
       shared.factors[thread] = {first, second};
-      publish_to_wgmma();
+      publish_to_async();
       barrier_arrive(WEIGHTS_READY, 2);
       rescale(sums, first, second);
       add_values(sums, weights, shared.tiles[stage][0]);

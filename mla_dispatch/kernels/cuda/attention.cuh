@@ -7,8 +7,6 @@ constexpr int ROPE_DIM = ROPE ? 64 : 0;
 constexpr int HEAD_DIM = LATENT + ROPE_DIM;
 constexpr int USED_BYTES = ROPE_OFFSET + 2 * ROPE_DIM;
 
-INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
-
 // Converts values to fp16, with the largest of them moved to 2^14 by a power of two.
 struct F16Range {
   float largest = 0;
@@ -34,6 +32,11 @@ struct Arguments {
   float scale_log2;
 
   INLINE bool holds(int slot) const { return (u32)slot < num_slots; }
+
+  // Lane l gives the slots of keys l and 32 + l. Bit k of the result: key k is in the cache.
+  INLINE u64 held_keys(int low, int high) const {
+    return __ballot_sync(ALL_LANES, holds(low)) | (u64)__ballot_sync(ALL_LANES, holds(high)) << 32;
+  }
 
   INLINE const u8* row(int slot) const {
     const u32 safe = holds(slot) ? slot : 0;
@@ -65,11 +68,9 @@ struct Share {
     slots = args.slots + token * args.topk;
   }
 
-  // These two are for a block that takes one share after another.
-  INLINE bool is_last() const { return number + gridDim.x >= args.shares; }
-
+  // For a block that takes one share after another. Gives whether there was one more.
   INLINE bool advance() {
-    if (is_last()) return false;
+    if (number + gridDim.x >= args.shares) return false;
     take(number + gridDim.x);
     return true;
   }

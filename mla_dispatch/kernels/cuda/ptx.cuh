@@ -33,6 +33,11 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+INLINE float power_of_two(int biased_exponent) { return __uint_as_float(biased_exponent << 23); }
+
+INLINE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
 INLINE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -63,6 +68,33 @@ INLINE float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
+
+INLINE u32 warp_prefix_sum(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 other = __shfl_up_sync(ALL_LANES, value, distance);
+    if (threadIdx.x % 32 >= distance) value += other;
+  }
+  return value;
+}
+
+// Register i is the 8 x 16-byte block whose rows lanes 8i to 8i + 7 point at.
+INLINE void load_fragments(u32 (&r)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+INLINE void load_transposed(u32 (&r)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Makes this thread's shared-memory writes visible to wgmma and to the copy engine.
+INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies 16 bytes, or writes zeros and reads nothing.
 INLINE void copy_or_zero(u32 target, const void* source, bool copy) {

@@ -36,9 +36,6 @@ struct Signal {
   }
 };
 
-// Makes the signals that this thread initialized known to the copy engine.
-INLINE void publish_signals() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // A place in a ring of STAGES tiles.
 struct Turn {
   int stage = 0;
@@ -55,21 +52,6 @@ INLINE void copy_row(const Arguments& args, u8* target, int slot, Signal& filled
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(target)),
                "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
-               : "memory");
-}
-
-// Register i is the 8 x 16-byte block whose rows lanes 8i to 8i + 7 point at.
-INLINE void load_fragments(u32 (&r)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
-               : "memory");
-}
-
-INLINE void load_transposed(u32 (&r)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address)
                : "memory");
 }
 
@@ -94,9 +76,6 @@ INLINE uint2 e4m3_to_f16(u32 bytes) {
 // From load_transposed, a lane has two columns of two keys. This gives each column's pair of keys.
 INLINE uint2 values_to_f16(u32 bytes) { return e4m3_to_f16(__byte_perm(bytes, 0, 0x3120)); }
 
-INLINE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
-INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
-
 // bf16 values down to 2^-28 of a head's largest convert to fp16 exactly.
 struct QueryRange : F16Range {
   INLINE void include(u32 pair) { F16Range::include(low_bf16(pair), high_bf16(pair)); }
@@ -107,7 +86,7 @@ struct QueryRange : F16Range {
 struct ScaleRange {
   int exponent = 27;
 
-  // These two take the bits of a scale's magnitude.
+  // This and `include` take the bits of a scale's magnitude.
   INLINE bool is_passed_by(u32 scale) const { return (int)(scale >> 23) >= exponent; }
 
   // Returns the factor for what was accumulated before.

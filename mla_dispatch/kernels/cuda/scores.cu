@@ -109,12 +109,7 @@ struct Schedule {
     first_unit = blockIdx.x / a.blocks * THREADS;
     unit_count = min(THREADS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
     Unit unit = describe_unit(a, first_unit + threadIdx.x);
-    int end = tiles_of(unit.length);
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      int before = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane >= distance) end += before;
-    }
+    const int end = warp_prefix_sum(tiles_of(unit.length));
     if (lane == 31) shared.warp_tiles[warp] = end;
     __syncthreads();
     int of_warp = lane < WARPS ? shared.warp_tiles[lane] : 0;
@@ -212,13 +207,13 @@ struct Query {
     float x[16], amax = 1e-4f;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      x[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16);
+      x[i] = i % 2 ? high_bf16(pairs[i / 2]) : low_bf16(pairs[i / 2]);
       amax = fmaxf(amax, fabsf(x[i]));
     }
     amax = quad_max(amax);
     const u32 bits = __float_as_uint(fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, 4)));
     const u32 exponent = bits < 0x7f800000u ? ((bits + 0x1fffff) >> 23) - 8 : 253;  // 448 is 1.75 x 2^8
-    const float inverse = __uint_as_float(254 - exponent << 23);
+    const float inverse = power_of_two(254 - exponent);
     u32 words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -228,7 +223,7 @@ struct Query {
           : "f"(x[4 * i] * inverse), "f"(x[4 * i + 1] * inverse), "f"(x[4 * i + 2] * inverse),
             "f"(x[4 * i + 3] * inverse));
     codes = {words[0], words[1], words[2], words[3]};
-    return __uint_as_float(exponent << 23);
+    return power_of_two(exponent);
   }
 
   INLINE void store(Shared& shared) const {
@@ -297,11 +292,7 @@ struct KeyStream {
     wait_for_copies<STAGES - 1>();
     __syncwarp();
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(keys[k][0]), "=r"(keys[k][1]), "=r"(keys[k][2]), "=r"(keys[k][3])
-                   : "r"(key_reader + stage ^ 32 * k)
-                   : "memory");
+    for (int k = 0; k < 4; ++k) load_fragments(keys[k], key_reader + stage ^ 32 * k);
     asm volatile("ld.shared.f32 %0, [%1];" : "=f"(scale) : "r"(scale_reader + stage) : "memory");
     __syncwarp();
     return cached >> (STAGES - 1) & 1;
@@ -380,7 +371,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_con
       stream.fill(a);
     }
     query.store(shared);
-    publish_to_wgmma();
+    publish_to_async();
     __syncthreads();
     // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
     if (start == schedule.first_tile) {

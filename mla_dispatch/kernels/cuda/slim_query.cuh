@@ -68,7 +68,7 @@ INLINE void stage_query(const Work& work, Shared& shared) {
   barrier_wait(SCORER_BARRIER, 1);
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) parts[i].store(shared, 16 * i + threadIdx.x / 8);
-  if (HEADS > 16) publish_to_wgmma();
+  if (HEADS > 16) publish_to_async();
   barrier_wait(SCORER_BARRIER, 1);
 }
 

@@ -39,15 +39,6 @@ INLINE u32 ordered(float score) {
 
 INLINE u64 candidate(float score, int position) { return (u64)ordered(score) << 32 | (u32)~position; }
 
-INLINE u32 warp_prefix_sum(u32 value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 other = __shfl_up_sync(ALL_LANES, value, distance);
-    if (threadIdx.x % 32 >= distance) value += other;
-  }
-  return value;
-}
-
 // The sum of `value` over all lower threads.
 INLINE u32 block_offset(u32 value, Shared& shared) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

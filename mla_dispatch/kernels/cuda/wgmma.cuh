@@ -99,9 +99,6 @@ INLINE void wgmma_finish(Accumulators& d) {
   pin(d);
 }
 
-// Makes this thread's shared-memory writes visible to wgmma.
-INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 template <int REGISTERS>
 INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
