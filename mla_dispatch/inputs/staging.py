@@ -18,20 +18,24 @@ def upload(values: HostInts, device: torch.device, out: torch.Tensor | None = No
     array = _as_array(values)
     if out is not None:
         expect("out", out, array.shape, (torch.int32,), device)
-    on_gpu = device.type == "cuda"
-    if on_gpu and torch.cuda.is_current_stream_capturing():
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise CaptureError("a graph cannot replay an upload; call upload and Batch.ragged before capture")
-    staged = _host_buffer(array.shape, pinned=on_gpu)
+    return send(array, torch.int32, device, out)
+
+
+def send(array: np.ndarray, dtype: torch.dtype, device: torch.device, out: torch.Tensor | None = None) -> torch.Tensor:
+    """As `upload`, for values of our own, which need no checks."""
+    staged = _host_buffer(array.shape, dtype, pinned=device.type == "cuda")
     staged.numpy()[...] = array
     if out is None:
         with torch.inference_mode(False):  # so that torch counts its edits, which per_step relies on
-            out = torch.empty(array.shape, dtype=torch.int32, device=device)
+            out = torch.empty(array.shape, dtype=dtype, device=device)
     return out.copy_(staged, non_blocking=True)
 
 
-def _host_buffer(shape: tuple[int, ...], pinned: bool) -> torch.Tensor:
+def _host_buffer(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> torch.Tensor:
     # torch's pinned allocator hands a block out again only after the copies from it have finished.
-    return torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=pinned)
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
 
 def _as_array(values: HostInts) -> np.ndarray:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mla_dispatch.inputs.staging import send
+
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 Mover = Callable[[Tensor, int], None]  # between uint8 records [n, record bytes] and the n pages from a given one on
@@ -16,12 +18,6 @@ Mover = Callable[[Tensor, int], None]  # between uint8 records [n, record bytes]
 
 def page_bytes(part: Tensor) -> int:
     return part.nbytes // part.shape[0]
-
-
-def _upload(values: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(values)
-    # torch's pinned allocator holds a block back until the copies from it have finished.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class TorchPacker:
@@ -36,7 +32,7 @@ class TorchPacker:
         return len(parts) == len(self._parts) and all(map(operator.is_, map(operator.call, self._parts), parts))
 
     def mover(self, parts: Sequence[Tensor], pages: list[int], *, pack: bool) -> Mover:
-        numbers = _upload(np.array(pages, dtype=np.int64), parts[0].device)
+        numbers = send(np.array(pages), torch.int64, parts[0].device)
         flat = [part.detach().flatten(1).view(torch.uint8) for part in parts]
 
         def move(records: Tensor, first: int) -> None:
@@ -66,7 +62,7 @@ class TritonPacker(TorchPacker):
     def mover(self, parts: Sequence[Tensor], pages: list[int], *, pack: bool) -> Mover:
         from mla_dispatch.offload.packing_kernel import move_pages
 
-        table = _upload(np.concatenate([self._table, pages]), parts[0].device)
+        table = send(np.concatenate([self._table, pages]), torch.int64, parts[0].device)
 
         def move(records: Tensor, first: int) -> None:
             words = records.view(self._word)

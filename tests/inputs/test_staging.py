@@ -67,7 +67,7 @@ def test_each_step_sees_its_own_metadata(plan):
 @pytest.mark.gpu
 def test_a_single_reused_buffer_would_fail_that(plan, monkeypatch):
     single = torch.zeros(64, dtype=torch.int32).pin_memory()
-    monkeypatch.setattr(staging, "_host_buffer", lambda shape, pinned: single)
+    monkeypatch.setattr(staging, "_host_buffer", lambda shape, dtype, pinned: single)
     assert lengths_seen_behind_a_stall(plan) == [STEPS - 1] * STEPS
 
 

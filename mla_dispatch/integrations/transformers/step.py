@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import mla_dispatch as md
+from mla_dispatch.inputs.staging import send
 from mla_dispatch.integrations.transformers.cache import Ledger
 from mla_dispatch.integrations.transformers.plans import Plans
 from mla_dispatch.integrations.transformers.rotation import Rotations
@@ -72,9 +73,9 @@ class Step:
         chunks = []
         for first in range(0, self.tokens, plan.max_tokens):
             span = slice(first, min(first + plan.max_tokens, self.tokens))
-            source = _upload(sources[span], np.int64, device) if self.padded else span
+            source = send(sources[span], torch.int64, device) if self.padded else span
             batch = self._batch(plan, rows[span], positions[span])
-            chunks.append(Chunk(span, source, _upload(slots[span], np.int32, device), batch))
+            chunks.append(Chunk(span, source, send(slots[span], torch.int32, device), batch))
         return Placement(plan, self._pages_each, chunks)
 
     def _batch(self, plan: md.Plan, rows: np.ndarray, positions: np.ndarray) -> md.Batch:
@@ -82,12 +83,8 @@ class Step:
         lengths = np.where(counts, positions[np.cumsum(counts) - 1] + 1, 0)
         width = -(-int(lengths.max()) // plan.page_size)
         pages = np.arange(first, first + len(counts))[:, None] * self._pages_each + np.arange(width)
-        table = _upload(pages, np.int32, plan.device)
-        seq_lens = _upload(lengths, np.int32, plan.device)
+        table = send(pages, torch.int32, plan.device)
+        seq_lens = send(lengths, torch.int32, plan.device)
         if (counts == 1).all():
             return md.Batch.decode(table, seq_lens)
         return md.Batch.ragged(table, seq_lens, counts.tolist())
-
-
-def _upload(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
-    return torch.from_numpy(values.astype(dtype)).to(device, non_blocking=True)
