@@ -135,3 +135,36 @@ def test_pages_outside_the_cache_score_minus_infinity(indexer, device, page_size
     pages = run(index, q, weights, batch, None).view(-1, page_size)
     assert pages[[0, 3]].isfinite().all()
     assert (pages[[1, 2, 4, 5, 6]] == -torch.inf).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("next_n", [1, 4])
+@pytest.mark.parametrize("stale", ["table", "one page", "shorter", "longer", "empty", "garbage"])
+def test_the_previous_kernel_may_still_be_writing_the_batch(indexer, device, stale, next_n):
+    binding, run = indexer()
+    if binding.gpu.sm < 90:
+        pytest.skip("kernels overlap only from SM90 on")
+    from tests.kernels.late_write import copy_late
+
+    lengths = [9000, 0, 700, 20000]
+    index, table = paged_keys(binding.problem, lengths, device)
+    fresh = torch.cat([torch.tensor(lengths, dtype=torch.int32, device=device), table.flatten()])
+    words = fresh.clone()
+    batch = Batch.decode(words[4:].view(4, -1), words[:4], next_n)
+    q, weights = torch.randn(4 * next_n, 64, 128, device=device).bfloat16(), torch.randn(4 * next_n, 64, device=device)
+    expected = torch.full((4 * next_n, table.shape[1] * 64), UNTOUCHED, device=device)
+    out = expected.clone()
+    run(index, q, weights, batch, expected)
+    assert (expected[0, :8000] != UNTOUCHED).all()
+
+    {
+        "table": lambda: batch.block_table.zero_(),
+        "one page": lambda: batch.block_table[3, 300].fill_(-1),
+        "shorter": lambda: batch.seq_lens.sub_(1),
+        "longer": lambda: batch.seq_lens.add_(65),
+        "empty": lambda: batch.seq_lens.zero_(),
+        "garbage": lambda: words.random_(-(2**31), 2**31 - 1),
+    }[stale]()
+    copy_late(words, fresh)
+    run(index, q, weights, batch, out)
+    assert torch.equal(out, expected)

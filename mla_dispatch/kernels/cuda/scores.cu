@@ -6,27 +6,13 @@
 //
 // Defined by the build: HEADS, PAGE_SIZE, QUANTIZE (the query is bf16), GROUP, WHOLE_GROUPS (every request has a
 // multiple of GROUP tokens), WARPGROUPS, STAGES.
+#include "scores_schedule.cuh"
 #include "wgmma.cuh"
 
-constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
-constexpr int DIM = 128, TILE_KEYS = 64, WARP_KEYS = 16;
 constexpr int COLUMNS = HEADS <= 32 ? 32 : 64;  // heads, padded
 constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + THREADS - 1) / THREADS;
-constexpr int MOST_EXTRA_TILES = 3;  // that a block takes on so as to stay within one unit
+constexpr int PREFETCHED_TILES = GROUP == 1 ? 2 : 1;  // by each warpgroup; more would hold up a large query
 static_assert(HEADS <= 64 && PAGE_SIZE % WARP_KEYS == 0);
-
-struct Arguments {
-  const u8 *index, *q;
-  const float* weights;
-  float* out;
-  const int *table, *seq_lens, *requests, *later;  // the last two are null in a decode batch
-  i64 index_stride, out_stride, table_stride, page_step, length_step;
-  int num_pages, tokens, next_n, width, blocks;
-};
-
-struct alignas(16) Unit {
-  int request, tokens, length, first_tile;
-};
 
 // A warp's part of one tile.
 struct alignas(128) Stage {
@@ -38,18 +24,9 @@ struct Shared {
   u8 queries[GROUP][COLUMNS * DIM];
   float gains[GROUP][COLUMNS];
   Stage rings[WARPS][STAGES];
-  Unit units[THREADS];
-  int4 claim;  // this block's first tile, the one after its last, and their unit
-  int warp_tiles[WARPS];
+  SharedSchedule schedule;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// Never through the read-only path, which may not see what the overlapping kernel before this one wrote.
-INLINE int load_fresh(const int* source) {
-  int value;
-  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
-  return value;
-}
 
 INLINE void copy_if(bool wanted, u32 target, const void* source) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
@@ -69,117 +46,23 @@ INLINE T* kept(T* pointer) {
   return pointer;
 }
 
-INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KEYS; }
-
-// Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
-INLINE Unit describe_unit(const Arguments& a, int number) {
-  int request = number, tokens = GROUP, later = 0;
-  if (WHOLE_GROUPS) {
-    if (number * GROUP >= a.tokens) return {};
-    if (a.next_n > GROUP) {
-      request = (u32)number * GROUP / a.next_n;
-      later = (request + 1) * a.next_n - (number + 1) * GROUP;
-    }
-  } else {
-    if (number >= a.tokens) return {};
-    request = a.requests ? a.requests[number] : number / a.next_n;
-    later = a.requests ? a.later[number] : a.next_n - 1 - number % a.next_n;
-    bool opens_request = number == 0 || (a.requests ? a.requests[number - 1] != request : later == a.next_n - 1);
-    if (!opens_request && later % GROUP != GROUP - 1) return {};
-    tokens = min(later % GROUP + 1, a.tokens - number);
-    later -= tokens - 1;
-  }
-  return {request, tokens, min(max(load_fresh(a.seq_lens + request * a.length_step), later) - later, a.width)};
-}
-
-// One block's even share of a run of tiles: its first, and the one after its last.
-INLINE int2 split(int first_tile, u32 tiles, int block, u32 blocks) {
-  const int share = tiles / blocks, extra = tiles % blocks, first = first_tile + block * share + min(block, extra);
-  return {first, first + share + (block < extra)};
-}
-
-// This block's tiles, and where each lies.
-struct Schedule {
-  const Unit* units;
-  int first_unit, first_tile, end_tile;
-  int lowest_unit = 0, unit_count;  // those that the tiles may be in
-
-  INLINE Schedule(const Arguments& a, Shared& shared) : units(shared.units) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = blockIdx.x % a.blocks;
-    first_unit = blockIdx.x / a.blocks * THREADS;
-    unit_count = min(THREADS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
-    Unit unit = describe_unit(a, first_unit + threadIdx.x);
-    const int end = warp_prefix_sum(tiles_of(unit.length));
-    if (lane == 31) shared.warp_tiles[warp] = end;
-    __syncthreads();
-    int of_warp = lane < WARPS ? shared.warp_tiles[lane] : 0;
-    unit.first_tile = end - tiles_of(unit.length) + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
-    shared.units[threadIdx.x] = unit;
-    const int total = __reduce_add_sync(ALL_LANES, of_warp), spare = a.blocks - unit_count;
-    // A block that crosses into another unit waits for its query. So where that costs few tiles, each unit gets whole
-    // blocks: one, and its share of the spare ones.
-    const bool by_unit = unit_count > 1 && spare > 0 && (i64)total * unit_count <= MOST_EXTRA_TILES * a.blocks * spare;
-    const int2 even = split(0, total, block, a.blocks);
-    first_tile = even.x, end_tile = even.y;
-    if (by_unit && threadIdx.x < unit_count) {
-      const float per_tile = __fdividef(spare, max(total, 1));
-      const auto first_block = [&](int number, int tile) {
-        return number == unit_count ? a.blocks : number + min((int)(tile * per_tile), spare);
-      };
-      const int tiles = tiles_of(unit.length), first = first_block(threadIdx.x, unit.first_tile);
-      const int after = first_block(threadIdx.x + 1, unit.first_tile + tiles);
-      if (first <= block && block < after) {
-        const int2 own = split(unit.first_tile, tiles, block - first, after - first);
-        shared.claim = {own.x, own.y, (int)threadIdx.x};
-      }
-    }
-    __syncthreads();
-    if (by_unit) first_tile = shared.claim.x, end_tile = shared.claim.y, lowest_unit = shared.claim.z, unit_count = 1;
-  }
-
-  // The last unit that starts at or before the tile, which is never an empty one.
-  INLINE int unit_of(int tile) const {
-    int low = lowest_unit;
-    for (int count = unit_count; count > 1; count -= count / 2)
-      if (units[low + count / 2].first_tile <= tile) low += count / 2;
-    return low;
-  }
-
-  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_GROUPS ? GROUP : 1); }
-};
-
-// Where in a tile this warp's keys start.
-INLINE u32 warp_start() { return threadIdx.x / 32 % 4 * WARP_KEYS; }
-
-// Where a warp's 16 keys of one tile are.
-struct Place {
-  u32 page, row;
-
-  INLINE bool is_cached(const Arguments& a) const { return page < a.num_pages; }
-  INLINE u32 keys_to_scales() const { return PAGE_SIZE * DIM - row * (DIM - 4); }
-};
-
-// Of the `turn`th tile that this warp takes.
-INLINE Place find_place(const Arguments& a, const Schedule& schedule, int turn) {
-  const int tile = schedule.first_tile + threadIdx.x / 128 + turn * WARPGROUPS;
-  Place place = {~0u, 0};
-  if (tile < schedule.end_tile) {
-    const Unit unit = schedule.units[schedule.unit_of(tile)];
-    const u32 position = (tile - unit.first_tile) * TILE_KEYS + warp_start();
-    place.row = position % PAGE_SIZE;
-    if (position < unit.length)
-      place.page = load_fresh(a.table + unit.request * a.table_stride + position / PAGE_SIZE * a.page_step);
-  }
-  return place;
-}
-
 INLINE void prefetch_query(const Arguments& a, const Schedule& schedule, int unit) {
   constexpr int TOKEN_BYTES = HEADS * DIM * (QUANTIZE ? 2 : 1);
   const i64 token = schedule.first_token(unit);
   const int tokens = schedule.units[unit].tokens;
-  for (int at = 128 * threadIdx.x; at < tokens * TOKEN_BYTES; at += 128 * THREADS)
-    prefetch(a.q + token * TOKEN_BYTES + at);
+#pragma unroll
+  for (int i = 0; i * 128 * THREADS < GROUP * TOKEN_BYTES; ++i) {
+    const int at = 128 * (i * THREADS + threadIdx.x);
+    if (at < tokens * TOKEN_BYTES) prefetch(a.q + token * TOKEN_BYTES + at);
+  }
   if (8 * threadIdx.x < tokens * HEADS) prefetch(a.weights + token * HEADS + 8 * threadIdx.x);
+}
+
+INLINE void prefetch_keys(const Arguments& a, Place place) {
+  if (!place.is_cached(a)) return;
+  const u8* keys = a.index + place.page * a.index_stride + place.row * DIM;
+  prefetch_span(keys, sizeof(Stage::keys));
+  prefetch(keys + place.keys_to_scales());
 }
 
 // One thread's share of a unit's query: 16 values of a head, CHUNKS_EACH times for each token.
@@ -247,14 +130,13 @@ struct KeyStream {
 
   const u32 lane = threadIdx.x % 32;
   Place window, next_window;
-  u32 turn = 0, stage = 0;  // the stage in bytes
-  u32 cached = 0;           // a bit for each tile in the ring, the newest lowest
+  u32 turn, stage;  // the stage in bytes
+  u32 cached;       // a bit for each tile in the ring, the newest lowest
   u32 fixed_row, key_target, scale_target, key_reader, scale_reader;
   const u8* source;
 
   // `row` is the key whose scale this lane wants.
-  INLINE KeyStream(const Arguments& a, const Schedule& schedule, Shared& shared, int row) {
-    next_window = find_place(a, schedule, lane);
+  INLINE KeyStream(const Arguments& a, Shared& shared, int row) {
     const Stage& first = shared.rings[threadIdx.x / 32][0];
     fixed_row = kept(FIXED_ROW ? warp_start() % PAGE_SIZE : 0);
     key_target = kept(shared_address(first.keys) + swizzled(lane / 8, lane % 8));
@@ -264,11 +146,17 @@ struct KeyStream {
     source = kept(a.index + fixed_row * DIM + 16 * lane);
   }
 
-  // Call before each `fill`, which is kept free of branches so that it can run under a wgmma.
+  INLINE void start(const Arguments& a, Place first_window) {
+    window = next_window = first_window;
+    turn = stage = cached = 0;
+    fill(a);
+  }
+
+  // Call before each `fill` after the ring's first round. `fill` has no branches, so that it can run under a wgmma.
   INLINE void look_ahead(const Arguments& a, const Schedule& schedule) {
     if (turn % 16) return;
     if (turn % 32)
-      next_window = find_place(a, schedule, turn + 16 + lane);
+      next_window = find_entry(a, schedule, turn + 16 + lane).read();
     else
       window = next_window;
   }
@@ -346,76 +234,114 @@ INLINE float exchange_sum(float first, float second, bool upper, int distance) {
   return (upper ? second : first) + __shfl_xor_sync(ALL_LANES, upper ? first : second, distance);
 }
 
+// The key whose score this lane ends up with.
+INLINE int scored_row() { return threadIdx.x % 32 / 4 + threadIdx.x % 2 * 8; }
+
+INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens; }
+
+// Scores this warpgroup's tiles of a unit whose query is in shared memory, and moves `tile` up to `end` or past it.
+INLINE void score_unit(const Arguments& a, const Shared& shared, const Schedule& schedule, KeyStream& stream,
+                       int number, int& tile, int end) {
+  const Unit unit = schedule.units[number];
+  const int lane = threadIdx.x % 32, tokens = tokens_of(unit);
+  const u64 queries = panel_descriptor(shared.queries);
+  float2 gains[GROUP][COLUMNS / 8];
+#pragma unroll
+  for (int member = 0; member < GROUP; ++member)
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 8; ++i) gains[member][i] = ((const float2*)shared.gains[member])[4 * i + lane % 4];
+  // Half of each quad ends up with the scores of the even tokens, and half with those of the odd.
+  const bool odd_key = lane & 1, odd_token = lane & 2;
+  int position = (tile - unit.first_tile) * TILE_KEYS + warp_start() + scored_row();
+  float* out = kept(a.out + (schedule.first_token(number) + odd_token) * a.out_stride);
+
+  for (; tile < end; tile += WARPGROUPS, position += WARPGROUPS * TILE_KEYS) {
+    u32 keys[4][4];
+    float scale, sums[GROUP + 1] = {};
+    Products products;
+    stream.look_ahead(a, schedule);
+    const bool cached = stream.take(keys, scale);
+    start_products(products, keys, queries);
+    stream.fill(a);
+#pragma unroll
+    for (int member = 0; member < GROUP; ++member) {
+      if (member) {
+        if (member >= tokens) break;
+        start_products(products, keys, queries + member * QUERY_CHUNKS);
+      }
+      await_products(products);
+      const float2 part = weigh(products, gains[member]);
+      sums[member] = exchange_sum(part.x, part.y, odd_key, 1);
+    }
+#pragma unroll
+    for (int member = 0; member < GROUP; member += 2) {
+      const float sum = exchange_sum(sums[member], sums[member + 1], odd_token, 2);
+      if (position < unit.length && member + odd_token < tokens)
+        asm volatile("st.global.f32 [%0], %1;" ::"l"(out + member * a.out_stride + position),
+                     "f"(cached ? sum * scale : minus_infinity()));
+    }
+  }
+}
+
+INLINE Query query_of(const Arguments& a, const Schedule& schedule, int unit) {
+  return Query(a, schedule.first_token(unit), tokens_of(schedule.units[unit]));
+}
+
+// Makes the schedule, and brings in the first query and tile. If `guessing`, it starts before the previous kernel has
+// ended, and gives false should that kernel then change the lengths or the table.
+INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStream& stream, bool guessing) {
+  const int lane = threadIdx.x % 32;
+  schedule = Schedule(a, shared.schedule);
+  if (schedule.is_empty()) {
+    if (guessing) follow_previous_kernel();
+    return !__syncthreads_or(guessing && schedule.has_changed(a));
+  }
+  const Entry entry = find_entry(a, schedule, lane);
+  const Place place = entry.read();
+  const int unit = schedule.unit_of(schedule.first_tile);
+  if (guessing) {
+    prefetch_query(a, schedule, unit);
+    if (lane < PREFETCHED_TILES) prefetch_keys(a, place);
+    follow_previous_kernel();
+  }
+  const Query query = query_of(a, schedule, unit);
+  stream.start(a, place);
+  const bool changed = guessing && (entry.read().page != place.page | schedule.has_changed(a));
+  query.store(shared);
+  publish_to_async();
+  return !__syncthreads_or(changed);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) scores(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  const int lane = threadIdx.x % 32;
-  const int row = lane / 4 + lane % 2 * 8;  // the key whose score this lane ends up with
+  Schedule schedule;
+  KeyStream stream(a, shared, scored_row());
 
-  follow_previous_kernel();
-  const Schedule schedule(a, shared);
-  if (schedule.first_tile == schedule.end_tile) return;
-  KeyStream stream(a, schedule, shared, row);
-  const u64 queries = panel_descriptor(shared.queries);
+  // Whatever the lengths and the table hold, they lead only to addresses inside the tensors. So a decode batch guesses
+  // that they are final. A ragged one cannot, since its token map is used unchecked.
+  if (a.requests) follow_previous_kernel();
+  if (a.requests || !begin(a, shared, schedule, stream, true)) {
+    wait_for_copies<0>();
+    begin(a, shared, schedule, stream, false);
+  }
+  if (schedule.is_empty()) return;
+  // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
+#pragma unroll
+  for (int stage = 1; stage < STAGES; ++stage) stream.fill(a);
 
-  int tile = schedule.first_tile + __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  for (int start = schedule.first_tile; start < schedule.end_tile;) {
-    const int number = schedule.unit_of(start);
-    const Unit unit = shared.units[number];
-    const int tokens = WHOLE_GROUPS ? GROUP : unit.tokens;
-    const int end = min(unit.first_tile + tiles_of(unit.length), schedule.end_tile);
-    const Query query(a, schedule.first_token(number), tokens);
+  int unit = schedule.unit_of(schedule.first_tile);
+  for (int tile = schedule.first_tile + __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);;) {
+    const int end = schedule.units[unit].first_tile + tiles_of(schedule.units[unit].length);
+    const int next = end < schedule.end_tile ? schedule.unit_of(end) : -1;
+    if (next >= 0) prefetch_query(a, schedule, next);
+    score_unit(a, shared, schedule, stream, unit, tile, min(end, schedule.end_tile));
+    if (next < 0) return;
+    unit = next;
+    const Query query = query_of(a, schedule, unit);
     __syncthreads();
-    if (start == schedule.first_tile) {
-      stream.look_ahead(a, schedule);
-      stream.fill(a);
-    }
     query.store(shared);
     publish_to_async();
     __syncthreads();
-    // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
-    if (start == schedule.first_tile) {
-#pragma unroll
-      for (int stage = 1; stage < STAGES; ++stage) stream.fill(a);
-    }
-    if (end < schedule.end_tile) prefetch_query(a, schedule, schedule.unit_of(end));
-
-    float2 gains[GROUP][COLUMNS / 8];
-#pragma unroll
-    for (int member = 0; member < GROUP; ++member)
-#pragma unroll
-      for (int i = 0; i < COLUMNS / 8; ++i) gains[member][i] = ((const float2*)shared.gains[member])[4 * i + lane % 4];
-    // Half of each quad ends up with the scores of the even tokens, and half with those of the odd.
-    const bool odd_key = lane & 1, odd_token = lane & 2;
-    int position = (tile - unit.first_tile) * TILE_KEYS + warp_start() + row;
-    float* out = kept(a.out + (schedule.first_token(number) + odd_token) * a.out_stride);
-
-    for (; tile < end; tile += WARPGROUPS, position += WARPGROUPS * TILE_KEYS) {
-      u32 keys[4][4];
-      float scale, sums[GROUP + 1] = {};
-      Products products;
-      stream.look_ahead(a, schedule);
-      const bool cached = stream.take(keys, scale);
-      start_products(products, keys, queries);
-      stream.fill(a);
-#pragma unroll
-      for (int member = 0; member < GROUP; ++member) {
-        if (member) {
-          if (member >= tokens) break;
-          start_products(products, keys, queries + member * QUERY_CHUNKS);
-        }
-        await_products(products);
-        const float2 part = weigh(products, gains[member]);
-        sums[member] = exchange_sum(part.x, part.y, odd_key, 1);
-      }
-#pragma unroll
-      for (int member = 0; member < GROUP; member += 2) {
-        const float sum = exchange_sum(sums[member], sums[member + 1], odd_token, 2);
-        if (position < unit.length && member + odd_token < tokens)
-          asm volatile("st.global.f32 [%0], %1;" ::"l"(out + member * a.out_stride + position),
-                       "f"(cached ? sum * scale : minus_infinity()));
-      }
-    }
-    start = end;
   }
 }
