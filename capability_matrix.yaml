@@ -321,10 +321,9 @@ ops:
         scales: {in: [pow2]}
       fastest_when:
         - {num_heads: {min: 65}, tokens: {min: 3}}
-        - {num_heads: {min: 33}, tokens: {min: 7}}
-        - {cache_format: {in: [bf16]}, num_heads: {min: 33}}
-        - {cache_format: {in: [bf16]}, num_heads: {min: 17}, tokens: {min: 3}}
-        - {cache_format: {in: [bf16]}, tokens: {min: 6, max: 1023}}
+        - {cache_format: {in: [fp8_ds_mla]}, num_heads: {min: 33}, tokens: {min: 7}}
+        - {cache_format: {in: [bf16]}, num_heads: {min: 33}, tokens: {min: 9}}
+        - {cache_format: {in: [bf16]}, num_heads: {min: 17}, tokens: {min: 33}}
       cudagraph: true
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
@@ -334,7 +333,6 @@ ops:
       sm: [90]
       needs: {cuda: "12.9", install: pip install cuda-bindings}
       when:
-        cache_format: {in: [fp8_ds_mla]}
         kv_lora_rank: {in: [512]}
         rope_dim: {in: [0, 64]}
       cudagraph: true

@@ -52,12 +52,14 @@ def test_rows_are_split_only_while_that_fills_the_gpu_better(tokens, slim, wide)
 
 
 @pytest.mark.parametrize(
-    ("heads", "expected"), [(1, [8]), (16, [8, 16]), (24, [8, 16, 32]), (128, [16, 32]), (512, [32])]
+    ("heads", "fp8", "bf16"),
+    [(1, [8], [8]), (16, [8, 16], [8, 16]), (24, [8, 16, 32], [8, 16]), (128, [16, 32], [16]), (512, [32], [16])],
 )
-def test_the_last_slim_block_takes_any_batch(heads, expected):
-    tilings = tiles.attend_slim_tilings(fp8_problem(heads))
-    assert [tiling.heads for tiling in tilings] == expected
-    assert tilings[-1].most_groups == math.inf
+def test_the_last_slim_block_takes_any_batch(heads, fp8, bf16):
+    for cache_format, expected in (("fp8_ds_mla", fp8), ("bf16", bf16)):
+        tilings = tiles.attend_slim_tilings(replace(fp8_problem(heads), cache_format=cache_format))
+        assert [tiling.heads for tiling in tilings] == expected
+        assert tilings[-1].most_groups == math.inf
 
 
 def test_the_merge_has_a_thread_for_every_part():

@@ -7,26 +7,25 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.backends.interface import Binding, bind
-from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.backends.interface import bind
 from mla_dispatch.formats import CACHE_FORMATS
 from mla_dispatch.inputs.codec import encode_kv
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
+from tests.kernels.bindings import SM120_SHARED_MEMORY, binding_for
 
 pytestmark = pytest.mark.gpu
 
 SCALE = 0.1352
 SLOTS = 4096
-SM120_SHARED_MEMORY = 101376
 
 
 def kernel_for(name, problem, device, shared_memory=None):
-    gpu = read_gpu(device.index)
-    if gpu.sm < 90 or (name in ("attend_slim", "attend_wide") and gpu.sm != 90):
-        pytest.skip(f"cuda.{name} does not run on SM{gpu.sm}")
-    gpu = gpu.model_copy(update={"shared_memory": shared_memory or gpu.shared_memory})
-    return bind(f"cuda.{name}", Binding(problem, device, gpu, None, Workspace(device), False))
+    binding = binding_for(problem, device, shared_memory)
+    sm = binding.gpu.sm
+    if sm < 90 or (name in ("attend_slim", "attend_wide") and sm != 90):
+        pytest.skip(f"cuda.{name} does not run on SM{sm}")
+    return bind(f"cuda.{name}", binding)
 
 
 @pytest.fixture(params=[1, 2, 3, 8, 11, 16], ids="cluster{}".format)
@@ -75,8 +74,7 @@ def assert_close_to_reference(out, lse, kv, q, slots):
     ("name", "cache_format", "shared_memory"),
     [
         *product(["attend"], CACHE_FORMATS, [None, SM120_SHARED_MEMORY]),
-        *product(["attend_wide"], CACHE_FORMATS, [None]),
-        ("attend_slim", "fp8_ds_mla", None),
+        *product(["attend_slim", "attend_wide"], CACHE_FORMATS, [None]),
     ],
 )
 def test_attend(device, name, shared_memory, rope_dim, cache_format):
@@ -95,11 +93,12 @@ def test_attend(device, name, shared_memory, rope_dim, cache_format):
 
 @pytest.mark.usefixtures("_every_split")
 @pytest.mark.parametrize("heads", [8, 16, 40])
-def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads):
-    problem = Problem(md.ModelSpec(heads, 64, 320, SCALE), "fp8_ds_mla")
+@pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads, cache_format):
+    problem = Problem(md.ModelSpec(heads, 64, 320, SCALE), cache_format)
     tokens = 3 * read_gpu(device.index).sm_count + 5
     kv = random_cache(problem, device, 10 ** torch.linspace(-2, 1, SLOTS, device=device)[:, None])
-    kv[0].fill_(0xFF)
+    kv[0].view(torch.uint8).fill_(0xFF)
     q = (torch.randn(tokens, heads, 576, device=device) * torch.rand(tokens, 1, 1, device=device)).bfloat16()
     reach = torch.randint(1, SLOTS - 64, (tokens, 1), device=device)  # so that rows differ in their largest scale
     slots = 64 + (torch.rand(tokens, 320, device=device) * reach).int()
@@ -115,8 +114,9 @@ def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads):
 @pytest.mark.usefixtures("_every_split")
 @pytest.mark.parametrize("heads", [16, 32])
 @pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
-def test_attend_while_logits_and_scales_keep_rising(device, name, heads):
-    problem = Problem(md.ModelSpec(heads, 64, 2048, SCALE), "fp8_ds_mla")
+@pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+def test_attend_while_logits_and_scales_keep_rising(device, name, heads, cache_format):
+    problem = Problem(md.ModelSpec(heads, 64, 2048, SCALE), cache_format)
     kv = random_cache(problem, device, 2 ** torch.linspace(-12, 3, SLOTS, device=device)[:, None])
     q = torch.randn(10, heads, 576, device=device).bfloat16()
     rising = torch.arange(0, SLOTS, 2, dtype=torch.int32, device=device)
@@ -136,8 +136,9 @@ def test_the_parts_of_a_row_hold_the_largest_fp8_value(device, name):
 
 @pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
 @pytest.mark.parametrize(("query_gain", "cache_gain"), [(1e6, 1e-6), (1e-7, 1e7), (1e5, 1.0), (0.0, 1.0), (1.0, 0.0)])
-def test_attend_beyond_the_range_of_fp16(device, name, query_gain, cache_gain):
-    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE, rope_dim=0), "fp8_ds_mla")
+@pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+def test_attend_beyond_the_range_of_fp16(device, name, query_gain, cache_gain, cache_format):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE, rope_dim=0), cache_format)
     q = (torch.randn(2, 16, 512, device=device) * query_gain).bfloat16()
     slots = torch.randperm(SLOTS, device=device).int().view(2, 2048)
     assert_attends(kernel_for(name, problem, device), random_cache(problem, device, cache_gain), q, slots)
@@ -152,6 +153,30 @@ def test_attend_reads_any_scale(device, name):
     scales[::5, :, 1] = 0
     q = torch.randn(2, 16, 576, device=device).bfloat16()
     assert_attends(kernel_for(name, problem, device), kv, q, torch.randperm(SLOTS, device=device).int().view(2, -1))
+
+
+@pytest.mark.parametrize("page_size", [1, 4, 64])
+@pytest.mark.parametrize("cache_format", CACHE_FORMATS)
+def test_attend_gives_the_same_bits_wherever_the_pages_lie(device, cache_format, page_size):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE), cache_format, page_size=page_size, deterministic=True)
+    kv = random_cache(problem, device).view(SLOTS // page_size, page_size, -1)
+    q = torch.randn(3, 16, 576, device=device).bfloat16()
+    slots = torch.randint(SLOTS, (3, 2048), device=device)
+    moved = torch.randperm(len(kv), device=device)
+    moved_slots = moved.argsort()[slots // page_size] * page_size + slots % page_size
+    run = kernel_for("attend_slim", problem, device)
+    first = run(kv, q, slots.int(), None, True)
+    assert_close_to_reference(*first, kv, q, slots)
+    assert all(map(torch.equal, first, run(kv[moved], q, moved_slots.int(), None, True)))
+
+
+@pytest.mark.parametrize("stride", [1, 2, 8])
+def test_attend_when_keys_crowd_the_same_place_in_their_lines(device, stride):
+    problem = Problem(md.ModelSpec(16, 64, 2048, SCALE), "fp8_ds_mla")
+    q = torch.randn(8, 16, 576, device=device).bfloat16()
+    slots = stride * torch.randint(SLOTS // 8 - 1, (8, 2048), device=device) + torch.arange(8, device=device)[:, None]
+    slots[torch.rand(8, 2048, device=device) < 0.3] = -1
+    assert_attends(kernel_for("attend_slim", problem, device), random_cache(problem, device), q, slots.int())
 
 
 SCORES = {

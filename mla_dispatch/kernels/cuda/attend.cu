@@ -179,8 +179,7 @@ struct Accumulator {
     for (int half = 0; half < 2; ++half) {
       const int head = lane / 4 + 8 * half;
       float lse_log2;
-      const float norm = softmax[half].finish(quad_sum(softmax[half].total), lse_log2) *
-                         (FP8 ? scale_range.unit() : 1);
+      const float norm = softmax[half].finish(lse_log2) * (FP8 ? scale_range.unit() : 1);
       const float gain = work.conclude(sums, half, head, warp, norm, lse_log2);
       if (head >= work.heads) continue;
       u8* output = work.output(head);

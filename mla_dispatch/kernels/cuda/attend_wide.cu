@@ -67,12 +67,6 @@ struct RowPart {
   }
 };
 
-INLINE void copy_bf16_row(u8* panels, int row, int part, const u8* source, bool valid) {
-  const u32 target = shared_address(panels) + swizzled(row, part);
-#pragma unroll
-  for (int i = 0; i < PANELS; ++i) copy_or_zero(target + i * PANEL_BYTES, source + 128 * i + 16 * part, valid);
-}
-
 INLINE void run_loader(const Work& work, Shared& shared, int thread) {
   const Arguments& args = work.args;
   const int lane = thread % 32, part = thread % 8;
@@ -97,7 +91,7 @@ INLINE void run_loader(const Work& work, Shared& shared, int thread) {
       for (int pass = 0; pass < 4; ++pass) {
         const int key = 16 * pass + thread / 8;
         if (FP8) rows[pass].store(shared.tiles[stage][0], key, part);
-        else copy_bf16_row(shared.tiles[stage][0], key, part, args.row(slots[pass]), args.holds(slots[pass]));
+        else copy_to_panels<HEAD_DIM>(shared.tiles[stage][0], key, args.row(slots[pass]), args.holds(slots[pass]));
       }
     }
     if (thread == 0) shared.valid[stage] = valid;
@@ -115,7 +109,7 @@ INLINE void load_query(const Work& work, Shared& shared) {
   for (int pass = 0; pass < 2; ++pass) {
     const int head = 32 * pass + threadIdx.x / 8;
     const bool valid = head < work.heads;
-    copy_bf16_row(shared.query[0], head, threadIdx.x % 8, work.query(valid ? head : 0), valid);
+    copy_to_panels<HEAD_DIM>(shared.query[0], head, work.query(valid ? head : 0), valid);
   }
   commit_copies();
   wait_for_copies<0>();
@@ -202,8 +196,7 @@ INLINE void run_leader(const Work& work, Shared& shared, int thread) {
   }
 
   float lse_log2[2];
-  const float2 norms = {softmax[0].finish(quad_sum(softmax[0].total), lse_log2[0]),
-                        softmax[1].finish(quad_sum(softmax[1].total), lse_log2[1])};
+  const float2 norms = {softmax[0].finish(lse_log2[0]), softmax[1].finish(lse_log2[1])};
   barrier_wait(WEIGHTS_TAKEN, 2);
   shared.factors[thread] = norms;
   shared.lse_log2[thread] = {lse_log2[0], lse_log2[1]};

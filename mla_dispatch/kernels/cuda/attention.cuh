@@ -146,11 +146,8 @@ struct RunningSoftmax {
     return decay;
   }
 
-  // Takes the sum of `total` over the head's lanes. Returns the factor that normalizes the accumulators.
-  INLINE float finish(float sum, float& lse_log2) const {
-    lse_log2 = top + __log2f(sum);
-    return sum == 0 ? 0 : __fdividef(1, sum);
-  }
+  // Also for a head that lies along a quad.
+  INLINE float finish(float& lse_log2) const { return finish_softmax(top, quad_sum(total), lse_log2); }
 };
 
 // Bit k of `valid` stands for key k of the tile.

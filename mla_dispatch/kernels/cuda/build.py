@@ -25,6 +25,7 @@ class Program:
     shared_bytes: int
     defines: tuple[tuple[str, int], ...]
     architecture_specific: bool = False
+    largest_cluster: int = 1
 
 
 def _source(name: str) -> bytes:

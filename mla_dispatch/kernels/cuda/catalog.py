@@ -24,9 +24,8 @@ def _programs(sm: int, shared_memory: int) -> Iterator[tuple[str, Program]]:
             yield f"{cache_format}-rope{rope_dim}", tiles.attend_tiling(problem, shared_memory).program
             if sm == WGMMA_SM:
                 yield f"{cache_format}-rope{rope_dim}", tiles.attend_wide_tiling(problem).program
-            if sm == WGMMA_SM and cache_format == FP8_DS_MLA:
                 for tiling in tiles.attend_slim_tilings(problem):
-                    yield f"heads{tiling.heads}-rope{rope_dim}", tiling.program
+                    yield f"{cache_format}-heads{tiling.heads}-rope{rope_dim}", tiling.program
     if sm == WGMMA_SM:
         for heads, page_size, quantize in ((64, 64, True), (24, 48, False)):
             problem = Problem(ModelSpec(16, heads, 2048, 1.0), FP8_DS_MLA, page_size=page_size)

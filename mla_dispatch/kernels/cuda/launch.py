@@ -12,8 +12,6 @@ from cuda.bindings import driver
 from mla_dispatch.errors import MLADispatchError
 from mla_dispatch.kernels.cuda.build import Program, cached_cubin
 
-CLUSTER_SIZES = range(1, 17)
-
 Attribute = driver.CUfunction_attribute
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -42,7 +40,8 @@ class _Call(threading.local):
     """What a launch fills in. Each thread has its own, since the driver call releases the GIL."""
 
     def __init__(self, program: Program, argument_bytes: int) -> None:
-        self.configurations = {cluster: _configuration(program, cluster) for cluster in CLUSTER_SIZES}
+        sizes = range(1, program.largest_cluster + 1)
+        self.configurations = {cluster: _configuration(program, cluster) for cluster in sizes}
         self.arguments = ctypes.create_string_buffer(argument_bytes)
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.arguments))
         self.parameters = ctypes.addressof(self._pointers)
@@ -64,7 +63,7 @@ class Kernel:
             self._function = _checked(driver.cuModuleGetFunction(self._module, program.name.encode()))
             self._set(Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, program.shared_bytes)
             self._set(Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            self.resident_clusters = {cluster: self._count_resident(cluster) for cluster in CLUSTER_SIZES}
+            self.resident_clusters = {cluster: self._count_resident(cluster) for cluster in self._call.configurations}
         finally:
             driver.cuCtxPopCurrent()
 

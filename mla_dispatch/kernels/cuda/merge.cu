@@ -55,10 +55,11 @@ INLINE void merge_columns(const Arguments& args, u32 row, u32 chunk, u32 lane) {
   }
 
   if (lane) return;
-  const float norm = total == 0 ? 0 : __fdividef(1, total);
+  float lse_log2;
+  const float norm = finish_softmax(top, total, lse_log2);
   const auto pair = [&](int j) { return pack_bf16(sums[2 * j] * norm, sums[2 * j + 1] * norm); };
   args.out[row * CHUNKS + chunk] = {pair(0), pair(1), pair(2), pair(3)};
-  if (args.lse && chunk == 0) args.lse[row] = (top + __log2f(total)) * LN_2;
+  if (args.lse && chunk == 0) args.lse[row] = lse_log2 * LN_2;
 }
 
 extern "C" __global__ void __launch_bounds__(256) merge(const __grid_constant__ Arguments args) {

@@ -28,6 +28,12 @@ struct Signal {
                    : "memory");
   }
 
+  // As `arrive`, for a warp whose threads have started copies of their own. The phase also waits for those.
+  INLINE void arrive_with_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    arrive();
+  }
+
   INLINE void await(u32 parity) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  "@!done bra again; }" ::"r"(shared_address(this)),

@@ -11,8 +11,8 @@ ROOMY_SHARED_MEMORY = 227 * 1024  # SM90, SM100 and SM103. SM120 and SM121 have 
 
 # (roomy, FP8) -> (tiles in shared memory, blocks an SM). A third block on SM90 would spill registers.
 ATTEND_PIPELINES = {(True, True): (3, 2), (True, False): (2, 2), (False, True): (4, 1), (False, False): (2, 1)}
-# The heads of a block -> the most groups of heads for which it beats a larger one.
-SLIM_HEADS = {8: 4, 16: 16, 32: math.inf}
+# FP8 -> the heads of a block -> the most groups of heads for which it beats a larger one.
+SLIM_HEADS = {True: {8: 4, 16: 16, 32: math.inf}, False: {8: 4, 16: math.inf}}
 SLIM_STAGES = 3  # a fourth fits beside 16 heads, and is slower
 
 # Tiling.lone_pace where a token is one group of heads. With several groups, arithmetic bounds a block, and it is 1.
@@ -21,6 +21,7 @@ SLIM_32_PACE = 0.85
 
 TOP_K_BINS = 4096
 TOP_K_THREADS = 512
+TOP_K_LARGEST_CLUSTER = 16
 TOP_K_LEAST_STRETCH = 4096  # positions; a shorter one does not pay for its block
 
 
@@ -67,9 +68,12 @@ def attend_slim_tilings(problem: Problem) -> list[Tiling]:
     """Smallest blocks first, and only those that some batch would take."""
     tilings: list[Tiling] = []
     keys, num_heads = 64, problem.spec.num_heads
-    for heads, most_groups in SLIM_HEADS.items():
-        panels = (problem.spec.head_dim // 64 + SLIM_STAGES * problem.kv_layout.tiles) * heads * 128
-        shared_bytes = SLIM_STAGES * _tile_bytes(problem, keys) + panels + 4096
+    layout = problem.kv_layout
+    # Of 128 bytes a head: the weights, and the query that an FP8 block keeps.
+    panels = SLIM_STAGES * layout.tiles + problem.spec.head_dim // 64 if layout.quantized else SLIM_STAGES
+    tile_bytes = _tile_bytes(problem, keys) if layout.quantized else keys * layout.row_bytes
+    for heads, most_groups in SLIM_HEADS[layout.quantized].items():
+        shared_bytes = SLIM_STAGES * tile_bytes + panels * heads * 128 + 4096
         defines = tuple({**_cache_defines(problem), "BLOCK_HEADS": heads, "STAGES": SLIM_STAGES}.items())
         program = Program("attend_slim", 384, shared_bytes, defines, architecture_specific=True)
         tiling = Tiling(program, heads, keys, persistent=True)
@@ -96,7 +100,8 @@ def top_k_program(problem: Problem) -> Program:
         "PAGE_SIZE": problem.page_size,
         "SORTED": problem.deterministic,
     }
-    return Program("top_k", TOP_K_THREADS, 2 * 4 * TOP_K_BINS + 8 * finalists + 256, tuple(defines.items()))
+    shared_bytes = 2 * 4 * TOP_K_BINS + 8 * finalists + 256
+    return Program("top_k", TOP_K_THREADS, shared_bytes, tuple(defines.items()), largest_cluster=TOP_K_LARGEST_CLUSTER)
 
 
 def one_block_per_sm(resident: Mapping[int, int], sm_count: int) -> dict[int, int]:

@@ -7,6 +7,15 @@ constexpr int PANEL_BYTES = 64 * 128;
 // Where a row's 16-byte chunk lies in a panel.
 INLINE u32 swizzled(int row, int chunk) { return 128 * row + 16 * (chunk ^ row % 8); }
 
+// Eight adjacent threads copy a row of bf16, or zeros in its place.
+template <int COLUMNS>
+INLINE void copy_to_panels(u8* panels, int row, const u8* source, bool exists) {
+  const int part = threadIdx.x % 8;
+  const u32 target = shared_address(panels) + swizzled(row, part);
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 64; ++i) copy_or_zero(target + i * PANEL_BYTES, source + 128 * i + 16 * part, exists);
+}
+
 // Groups of eight rows are 1,024 bytes apart, whichever way the panel is read. Add bytes / 16 to move it.
 INLINE u64 panel_descriptor(const void* panel) {
   return (u64)(shared_address(panel) >> 4 & 0x3fff) | 64ull << 16 | 64ull << 32 | 1ull << 62;

@@ -1,8 +1,6 @@
-// The scorer's query, and its product with a tile of keys. Each warp takes 16 keys.
+// The scorer's query for an FP8 cache, and its product with a tile of keys.
 #pragma once
 #include "slim_ring.cuh"
-
-constexpr int SCORER_BARRIER = 1;
 
 // One product for each scale tile, and the last for RoPE.
 using Products = float[SCALE_TILES + 1][OCTETS][4];
@@ -60,7 +58,7 @@ INLINE void convert_span(u32 (&keys)[2][4], const u32 (&bytes)[4]) {
   }
 }
 
-INLINE void stage_query(const Work& work, Shared& shared) {
+INLINE const Shared& stage_query(const Work& work, Shared& shared) {
   constexpr int PASSES = (HEADS + 15) / 16;
   QueryPart parts[PASSES];
 #pragma unroll
@@ -70,18 +68,19 @@ INLINE void stage_query(const Work& work, Shared& shared) {
   for (int i = 0; i < PASSES; ++i) parts[i].store(shared, 16 * i + threadIdx.x / 8);
   if (HEADS > 16) publish_to_async();
   barrier_wait(SCORER_BARRIER, 1);
+  return shared;
 }
 
 #if BLOCK_HEADS <= 16
 
 // So few heads run fastest on mma.sync, with most of the query in registers.
-struct Query {
+struct Multiplier {
   static constexpr int KEPT = OCTETS == 1 ? HEAD_DIM / 32 : 12;  // spans; more would leave no room to load keys ahead
 
   const Shared& shared;
   u32 kept[KEPT][OCTETS][4];
 
-  INLINE Query(const Shared& staged) : shared(staged) {
+  INLINE Multiplier(const Shared& staged) : shared(staged) {
 #pragma unroll
     for (int span = 0; span < KEPT; ++span) load_half_panel(kept[span], shared.query[span / 2], span % 2);
   }
@@ -120,12 +119,12 @@ struct Query {
 #else
 
 // This query is too large for registers, and wgmma reads it where it lies.
-struct Query {
+struct Multiplier {
   static constexpr int BATCH = 2;  // spans; one batch is converted while the one before it runs
 
   u64 panels;
 
-  INLINE Query(const Shared& staged) : panels(panel_descriptor(staged.query)) {}
+  INLINE Multiplier(const Shared& staged) : panels(panel_descriptor(staged.query)) {}
 
   INLINE u64 at_step(int step) const { return panels + (step / 4 * HEAD_PANEL + step % 4 * 32) / 16; }
 
@@ -158,3 +157,27 @@ struct Query {
 };
 
 #endif
+
+struct Query {
+  const Shared& shared;
+  const Multiplier multiplier;
+
+  INLINE Query(const Work& work, Shared& staged, Turn&) : shared(stage_query(work, staged)), multiplier(shared) {}
+
+  // Also gives the keys' scales.
+  INLINE void score(Logits& logits, Scales& scales, const u8* tile) const {
+    Products products = {};
+    multiplier.multiply(products, tile);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      *(float4*)scales[k] = *(const float4*)(tile + held_key(k) * PITCH + LATENT);
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        float latent = 0;
+#pragma unroll
+        for (int t = 0; t < SCALE_TILES; ++t) latent += scales[k][t] * products[t][i / 2][2 * k + i % 2];
+        logits[k][i] = latent * shared.unscale[held_head(i)] + products[SCALE_TILES][i / 2][2 * k + i % 2];
+      }
+    }
+  }
+};
