@@ -19,6 +19,8 @@ struct alignas(16) Unit {
   int request, tokens, length, first_tile;
 };
 
+INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens; }
+
 struct SharedSchedule {
   Unit units[THREADS];
   int4 claim;  // this block's first tile, the one after its last, and their unit
