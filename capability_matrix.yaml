@@ -323,7 +323,7 @@ ops:
         - {num_heads: {min: 65}, tokens: {min: 3}}
         - {cache_format: {in: [fp8_ds_mla]}, num_heads: {min: 33}, tokens: {min: 7}}
         - {cache_format: {in: [bf16]}, num_heads: {min: 33}, tokens: {min: 9}}
-        - {cache_format: {in: [bf16]}, num_heads: {min: 17}, tokens: {min: 33}}
+        - {cache_format: {in: [bf16]}, num_heads: {min: 17}, tokens: {min: 25}}
       cudagraph: true
       checked: {90: ran}
       why: 64 heads a block on wgmma. It dequantizes to bf16, which is exact only under power-of-two scales.
