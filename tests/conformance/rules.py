@@ -14,11 +14,11 @@ from mla_dispatch.matrix.names import OPS, ROUTES, VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.deciding import Request, decide_request
+from tests.kernels.bindings import SM120_SHARED_MEMORY
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 TOPK = 2048 if ON_GPU else 128
-SM120_SHARED_MEMORY = 101376
 MATRIX = load_matrix()
 
 

@@ -14,8 +14,8 @@ INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// A launch may overlap the end of the kernel before it. Nothing in global memory is used before this, and nothing
-// is read through the read-only path, which may not see what that kernel wrote.
+// A launch may overlap the end of the kernel before it. Before this, nothing in global memory is written, and what
+// is read is only a guess. Nothing is read through the read-only path, which may not see what that kernel wrote.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // The next kernel's blocks may start, as far as their own wait.
@@ -28,7 +28,7 @@ INLINE void follow_previous_kernel() {
 
 INLINE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-// Both are multiples of 16.
+// The address and the size must be multiples of 16.
 INLINE void prefetch_span(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
