@@ -1,11 +1,13 @@
 """Everything about the work that may change which kernel runs it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from mla_dispatch import formats
+from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.errors import ConfigError, require_positive_int
-from mla_dispatch.formats import IndexLayout, KVLayout, Scales
+from mla_dispatch.facts import FEATURES, INDEX_FP8, ROUTES, Fact, Scales
+from mla_dispatch.formats import INDEX_LAYOUTS, KV_LAYOUTS, IndexLayout, KVLayout
 from mla_dispatch.spec import ModelSpec
 
 LIMITS = {
@@ -17,8 +19,6 @@ LIMITS = {
     "index_heads": 1 << 10,
 }
 
-Fact = int | str | bool
-
 
 class CacheTraits(NamedTuple):
     """How an engine's cache may differ from one that we allocate. Each set of traits is routed apart."""
@@ -28,15 +28,24 @@ class CacheTraits(NamedTuple):
     padded_rows: bool = False
 
 
-@dataclass(frozen=True)
-class Problem:
-    spec: ModelSpec
-    cache_format: str
-    index_format: str = formats.INDEX_FP8
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    """The options of `plan` that reach the kernels as they were given, with their defaults."""
+
     page_size: int = 64
     max_tokens: int = 256
     max_context: int = 131072
     deterministic: bool = False
+
+    def plan_options(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(PlanOptions)}
+
+
+@dataclass(frozen=True)
+class Problem(PlanOptions):
+    spec: ModelSpec
+    cache_format: str
+    index_format: str = INDEX_FP8
     traits: CacheTraits = CacheTraits()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
@@ -47,37 +56,41 @@ class Problem:
             require_positive_int(name, value)
             if value > limit:
                 raise ConfigError(f"{name} is {value:,}, above the limit of {limit:,}")
-        if self.kv_layout.quantized and self.spec.kv_lora_rank % formats.LATENT_TILE:
-            raise ConfigError(
-                f"fp8_ds_mla needs a kv_lora_rank that is a multiple of {formats.LATENT_TILE}, "
-                f"got {self.spec.kv_lora_rank}; use kv_cache_dtype='bf16'"
-            )
-        multiple = 4 if self.index_format == formats.INDEX_FP8 else 4 * formats.FP4_GROUP
-        if self.spec.index_dim % multiple:
-            raise ConfigError(
-                f"an {self.index_format} indexer cache needs an index_dim that is a multiple of {multiple}, "
-                f"got {self.spec.index_dim}"
-            )
+        _ = self.kv_layout, self.index_layout  # each refuses widths that it cannot hold
 
-    @property
+    @cached_property
     def kv_layout(self) -> KVLayout:
-        return KVLayout(self.cache_format, self.spec.kv_lora_rank, self.spec.rope_dim)
+        return KV_LAYOUTS[self.cache_format](self.spec.kv_lora_rank, self.spec.rope_dim)
 
-    @property
+    @cached_property
     def index_layout(self) -> IndexLayout:
-        return IndexLayout(self.index_format, self.spec.index_dim, self.page_size)
+        return INDEX_LAYOUTS[self.index_format](self.spec.index_dim, self.page_size)
 
     @property
     def row_bytes(self) -> int:
         return self.kv_layout.accepted_row_bytes[-1 if self.traits.padded_rows else 0]
 
-    @property
+    @cached_property
     def max_pages(self) -> int:
         """The widest block table that the plan takes."""
-        return -(-self.max_context // self.page_size)
+        return ceil_div(self.max_context, self.page_size)
+
+    @property
+    def routes(self) -> tuple[str, ...]:
+        return tuple(ROUTES)
+
+    def demands(self, route: str) -> frozenset[str]:
+        """The features that a kernel must declare to serve `route`."""
+        present = {
+            "deterministic": self.deterministic,
+            "arbitrary_scales": self.traits.scales != "pow2",
+            "strided_pages": self.traits.strided_pages,
+            "padded_rows": self.traits.padded_rows,
+        }
+        return frozenset(name for name, wanted in present.items() if wanted and ROUTES[route][0] in FEATURES[name].ops)
 
     def facts(self) -> dict[str, Fact]:
-        """What the conditions of a matrix rule may ask about, besides the call's tokens and batch."""
+        """What the conditions of a matrix may ask about, besides the call's tokens and batch."""
         return {
             "num_heads": self.spec.num_heads,
             "index_heads": self.spec.index_heads,

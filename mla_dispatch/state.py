@@ -1,7 +1,12 @@
-"""Where verdicts and tuning results are kept between runs."""
+"""What lasts beyond a call: the folder of verdicts and tunings, and the switches in the environment."""
 
 import os
 from pathlib import Path
+
+
+def switch(name: str, default: bool = False) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    return value not in ("0", "false", "no", "off") if value else default
 
 
 def state_directory() -> Path:

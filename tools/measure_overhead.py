@@ -6,15 +6,15 @@ from unittest import mock
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.runtime import routing
+from mla_dispatch.runtime import executor
 
 TOKENS, CALLS, REPEATS = 8, 100, 50
 
 
 def idle_kernel(decision, candidate, device, workspace):
     if "scores" in candidate.rule.kernel:
-        return lambda index, q, weights, batch, out: out
-    return lambda *arguments: (arguments[-2], None)  # attend must answer with its `out`
+        return lambda args: args.out
+    return lambda args: (getattr(args, "out", None), None)  # attend must answer with its `out`
 
 
 def calls_of(plan):
@@ -50,7 +50,7 @@ def microseconds(call):
 
 def main():
     spec = md.ModelSpec.from_config("deepseek-v3.2", tensor_parallel=8)
-    with mock.patch.object(routing, "bind_candidate", idle_kernel):
+    with mock.patch.object(executor, "bind_candidate", idle_kernel):
         plans = {"dispatch": md.plan(spec, "fp8")}
     if torch.cuda.is_available():
         plans["with launches"] = md.plan(spec, "fp8")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Binding
 from mla_dispatch.backends.padding import vendor_module
-from mla_dispatch.formats import INDEX_FP4
+from mla_dispatch.facts import INDEX_FP4
+from mla_dispatch.ops.binding import Binding
 
 Query = tuple[Tensor, Tensor | None]  # e4m3 values; or packed e2m1 values, and four ue8m0 scales in each int32
 

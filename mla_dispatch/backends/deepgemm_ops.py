@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mla_dispatch.arithmetic import pieces
 from mla_dispatch.backends import torch_ops
 from mla_dispatch.backends.deepgemm_api import DeepGemm, Query
-from mla_dispatch.backends.interface import Binding, Scores
-from mla_dispatch.backends.padding import pad_heads, pieces
+from mla_dispatch.backends.padding import pad_heads
 from mla_dispatch.backends.per_step import per_step
-from mla_dispatch.formats import INDEX_FP4
-from mla_dispatch.inputs import codec
+from mla_dispatch.facts import INDEX_FP4
+from mla_dispatch.formats.index import quantize_index_fp4
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.scores import Scores, ScoresArgs
 
 HEADS = (32, 64)  # what every build takes on every GPU
 # The ragged kernel spreads tokens over SMs, never keys, and needs the request's keys gathered first.
@@ -43,8 +45,9 @@ class _Scorer:
         self._quantize = _quantize_fp4 if self._fp4 else _fp8_quantizer(binding)
         self._name = binding.library and binding.library.module
 
-    def run(self, index: Tensor, q: Tensor, weights: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
-        (values, scales), weights = self._quantize(q, weights)
+    def run(self, args: ScoresArgs) -> Tensor:
+        index, batch, out = args.index, args.batch, args.out
+        (values, scales), weights = self._quantize(args.q, args.weights)
         values, weights = pad_heads(values, HEADS), pad_heads(weights, HEADS)
         scales = None if scales is None else pad_heads(scales, HEADS)
         parts = list(self._parts(batch))
@@ -131,5 +134,5 @@ def _fp8_quantizer(binding: Binding) -> Callable[[Tensor, Tensor], tuple[Query, 
 
 
 def _quantize_fp4(q: Tensor, weights: Tensor) -> tuple[Query, Tensor]:
-    values, scales = codec.quantize_index_fp4(q.detach())
+    values, scales = quantize_index_fp4(q.detach())
     return (values.view(torch.int8), scales.view(torch.int32).squeeze(-1)), weights.detach()

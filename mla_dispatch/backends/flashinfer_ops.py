@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Attend, Binding
+from mla_dispatch.arithmetic import round_up
 from mla_dispatch.backends.packing import Packer, TritonPacker
-from mla_dispatch.backends.padding import in_blocks, pad_heads, padded_heads, round_up, vendor_module
+from mla_dispatch.backends.padding import in_blocks, pad_heads, padded_heads, vendor_module
+from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.binding import Binding
 
 DECODE = "mla.trtllm_batch_decode_with_kv_cache_mla"
 HEADS = (8, 16, 32, 64, 128)
@@ -59,7 +61,8 @@ def _decode(binding: Binding, width: int, page_size: int, options: dict[str, Any
     decode, spec = vendor_module(binding, ".mla").trtllm_batch_decode_with_kv_cache_mla, binding.problem.spec
     packer = (TritonPacker if binding.use_triton else Packer)(binding, width, guard)
 
-    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        kv, q, slots, out, want_lse = args.kv, args.q, args.slots, args.out, args.want_lse
         heads, query = q.shape[1], pad_heads(q.detach(), HEADS)
         result = out
         if result is None or query.shape[1] != heads:

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Attend, Binding
+from mla_dispatch.arithmetic import round_up
 from mla_dispatch.backends.packing import slot_cleaner
-from mla_dispatch.backends.padding import in_blocks, pad_heads, round_up, vendor_module
+from mla_dispatch.backends.padding import in_blocks, pad_heads, vendor_module
+from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.binding import Binding
 
 HEADS = (64, 128)
 DECODE_TOPK_MULTIPLE = 64
@@ -32,7 +34,8 @@ def sparse_decode(binding: Binding) -> Attend:
     # Without topk_length a schedule depends on the shape alone, so it never goes stale. Graphs point into these.
     schedules: dict[torch.Size, Any] = {}
 
-    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        kv, q, slots, want_lse = args.kv, args.q, args.slots, args.want_lse
         heads, query = q.shape[1], pad_heads(q, HEADS).unsqueeze(1)
         indices = clean(kv, slots).unsqueeze(1)
         with binding.workspace:  # another stream may be filling the schedule
@@ -62,7 +65,8 @@ def sparse_prefill(binding: Binding) -> Attend:
     options = _legacy_option(binding, "flash_mla_sparse_fwd")
     missing = -spec.topk % PREFILL_TOPK_MULTIPLE
 
-    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        kv, q, slots, want_lse = args.kv, args.q, args.slots, args.want_lse
         heads = q.shape[1]
         if missing:
             slots = torch.nn.functional.pad(slots, (0, missing), value=-1)

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Binding
+from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.ops.binding import Binding
 
 
 class Packed(NamedTuple):
@@ -43,7 +44,10 @@ def slot_cleaner(binding: Binding, width: int) -> Callable[[Tensor, Tensor], Ten
     from mla_dispatch.kernels.triton import launch
     from mla_dispatch.kernels.triton import slots as kernels
 
-    clean, blocks = launch.load(kernels.clean_program(topk, width), binding.device), -(-width // kernels.BLOCK.value)
+    clean, blocks = (
+        launch.load(kernels.clean_program(topk, width), binding.device),
+        ceil_div(width, kernels.BLOCK.value),
+    )
 
     def in_triton(kv: Tensor, slots: Tensor) -> Tensor:
         out = slots.new_empty((len(slots), width))
@@ -64,7 +68,7 @@ class Packer:
         counts = valid.sum(1, dtype=torch.int32)
         in_order = slots.where(valid, -1).gather(1, (~valid).argsort(dim=1, stable=True))
         packed = torch.nn.functional.pad(in_order, (0, self._width - slots.shape[1]), value=-1)
-        row, scales = kv[0, 0, : self._layout.rope_offset], self._layout.scale_offset
+        row, scales = kv[0, 0, : self._layout.rope_offset], self._layout.latent_dim
         if not self._guard:
             packed[:, 0].clamp_(min=0)
             return Packed(packed, counts, counts.clamp(min=1), row)

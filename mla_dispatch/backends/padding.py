@@ -1,26 +1,21 @@
 """Brings arguments to the few shapes that vendor kernels take, and their results back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Attend, Binding
+from mla_dispatch.arithmetic import pieces
+from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.binding import Binding
 
 
 def vendor_module(binding: Binding, submodule: str = "") -> Any:
     assert binding.library is not None
     return import_module(binding.library.module + submodule)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def pieces(start: int, stop: int, most: int) -> Iterator[slice]:
-    return (slice(first, min(first + most, stop)) for first in range(start, stop, most))
 
 
 def padded_heads(heads: int, sizes: Sequence[int]) -> int:
@@ -40,17 +35,18 @@ def pad_heads(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
 def in_blocks(kernel: Attend, most_tokens: int, most_heads: int) -> Attend:
     """Lifts a kernel's limits on tokens and heads. The kernel may return views of its padded results."""
 
-    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        q, slots, out, want_lse = args.q, args.slots, args.out, args.want_lse
         tokens, heads = q.shape[:2]
         if tokens <= most_tokens and heads <= most_heads:
-            result, lse = kernel(kv, q, slots, out, want_lse)
+            result, lse = kernel(args)
             if out is None:
                 result = result.contiguous()
             return result, None if lse is None else lse.contiguous()
         lse = q.new_empty((tokens, heads), dtype=torch.float32) if want_lse else None
         for rows in pieces(0, tokens, most_tokens):
             for group in pieces(0, heads, most_heads):
-                part, part_lse = kernel(kv, q[rows, group].contiguous(), slots[rows], None, want_lse)
+                part, part_lse = kernel(replace(args, q=q[rows, group].contiguous(), slots=slots[rows], out=None))
                 if out is None:
                     out = part.new_empty((tokens, heads, part.shape[2]))
                 out[rows, group] = part

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.streams import raw_stream
 
 Value = TypeVar("Value")
 
@@ -44,7 +45,7 @@ def _stamp(batch: Batch) -> Hashable | None:
     contents = table._version, lengths._version, table.data_ptr(), lengths.data_ptr()
     if not lengths.is_cuda:
         return contents
-    stream = torch._C._cuda_getCurrentRawStream(lengths.device.index)
+    stream = raw_stream(lengths.device.index)
     capture = _capture_id(stream) if torch.cuda.is_current_stream_capturing() else EAGER
     return None if capture is None else (contents, stream, capture)
 

@@ -7,11 +7,14 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.interface import Attend, Binding, Scores, TopK, Write
-from mla_dispatch.backends.padding import pieces
-from mla_dispatch.inputs import codec
-from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.arithmetic import ceil_div, pieces
+from mla_dispatch.formats.index import quantize_index
 from mla_dispatch.inputs.cache import MAX_SLOTS
+from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.scores import Scores, ScoresArgs
+from mla_dispatch.ops.top_k import TopK, TopKArgs
+from mla_dispatch.ops.write import Write, WriteArgs
 
 PIECE_VALUES = 1 << 24  # the largest fp32 temporary, 64 MiB
 
@@ -53,22 +56,24 @@ def write(binding: Binding) -> Write:
     kv_layout, index_layout = problem.kv_layout, problem.index_layout
     rope_width = (problem.row_bytes - kv_layout.rope_offset) // 2
 
-    def run(
-        kv: Tensor | None,
-        index: Tensor | None,
-        latent: Tensor | None,
-        rope: Tensor | None,
-        index_key: Tensor | None,
-        slots: Tensor,
-    ) -> None:
+    def run(args: WriteArgs) -> None:
+        kv, index, latent, rope, index_key, slots = (
+            args.kv,
+            args.index,
+            args.latent,
+            args.rope,
+            args.index_key,
+            args.slots,
+        )
         for tokens in _pieces(0, len(slots), problem.spec.head_dim):
             targets = slots[tokens].long()
             if kv is not None and latent is not None:
                 tail = latent.new_zeros(len(targets), rope_width) if rope is None else rope[tokens]
-                _scatter(kv, targets, codec.encode_kv(kv_layout, latent[tokens], tail))
+                for region, rows in zip(kv_layout.regions(kv), kv_layout.encode(latent[tokens], tail), strict=True):
+                    _scatter(region, targets, rows)
             if index is not None and index_key is not None:
-                encoded = codec.encode_index(index_layout, index_key[tokens])
-                for region, rows in zip(codec.split_index_pages(index_layout, index), encoded, strict=True):
+                encoded = index_layout.encode(index_key[tokens])
+                for region, rows in zip(index_layout.regions(index), encoded, strict=True):
                     _scatter(region, targets, rows)
 
     return torch.inference_mode()(_in_fp32(binding, run))  # an engine's cache may be an inference tensor
@@ -78,7 +83,7 @@ def quantize_query(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """An e4m3 indexer query, and the weights with its scales folded in."""
     if q.dtype == torch.float8_e4m3fn:
         return q, weights
-    values, scales = codec.quantize_index(q)
+    values, scales = quantize_index(q)
     return values, weights * scales
 
 
@@ -88,7 +93,7 @@ def scores(binding: Binding) -> Scores:
 
     def score_pages(index: Tensor, pages: Tensor, q: Tensor, weights: Tensor, out: Tensor) -> None:
         inside = (pages >= 0) & (pages < len(index))
-        key_bytes, scale_bytes = codec.split_index_pages(layout, index[pages * inside])
+        key_bytes, scale_bytes = layout.regions(index[pages * inside])
         keys = key_bytes.view(torch.float8_e4m3fn).float().flatten(0, 1)
         scales = scale_bytes.view(torch.float32).flatten()
         for tokens in _pieces(0, len(q), heads * max(len(keys), layout.dim)):
@@ -97,14 +102,15 @@ def scores(binding: Binding) -> Scores:
             out[tokens] = products.mul_(gains[..., None]).sum(1).mul_(scales)
         out.unflatten(1, (-1, page_size)).masked_fill_(~inside[:, None], -torch.inf)
 
-    def run(index: Tensor, q: Tensor, weights: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
+    def run(args: ScoresArgs) -> Tensor:
+        index, q, weights, batch, out = args.index, args.q, args.weights, args.batch, args.out
         table = batch.block_table
         if out is None:
             out = weights.new_empty(len(q), table.shape[1] * page_size)
         for request, first, end in batch.spans():
             used = table.shape[1]
             if not table.is_cuda:  # where reading a length costs no sync
-                used = min(used, -(-int(batch.seq_lens[request]) // page_size))
+                used = min(used, ceil_div(int(batch.seq_lens[request]), page_size))
             for pages in _pieces(0, used, page_size * max(heads, layout.dim)):
                 columns = out[first:end, pages.start * page_size : pages.stop * page_size]
                 score_pages(index, table[request, pages], q[first:end], weights[first:end], columns)
@@ -123,7 +129,8 @@ def top_k(binding: Binding) -> TopK:
     problem = binding.problem
     page_size = problem.page_size
 
-    def run(scores: Tensor, batch: Batch, out: Tensor) -> None:
+    def run(args: TopKArgs) -> None:
+        scores, batch, out = args.scores, args.batch, args.out
         width = min(scores.shape[1], batch.block_table.shape[1] * page_size)
         visible, requests = batch.visible(width)[:, None], batch.requests()[:, None]
         if not scores.is_cuda:
@@ -146,20 +153,21 @@ def attend(binding: Binding) -> Attend:
     problem = binding.problem
     spec, layout, page_size = problem.spec, problem.kv_layout, problem.page_size
 
-    def run(kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        kv, q, slots, out = args.kv, args.q, args.slots, args.out
         if out is None:
             out = q.new_empty(len(q), spec.num_heads, spec.kv_lora_rank)
         lse = q.new_empty(len(q), spec.num_heads, dtype=torch.float32)
         for tokens in _pieces(0, len(q), spec.topk * (spec.head_dim + spec.num_heads)):
             skipped = (slots[tokens] < 0) | (slots[tokens] >= len(kv) * page_size)
             chosen = slots[tokens].masked_fill(skipped, 0)
-            rows = kv[chosen // page_size, chosen % page_size].masked_fill_(skipped[..., None], 0)
-            keys = codec.decode_kv(layout, rows)
+            rows = (region[chosen // page_size, chosen % page_size] for region in layout.regions(kv))
+            keys = layout.decode(*(part.masked_fill_(skipped[..., None], 0) for part in rows))
             logits = (q[tokens].float() @ keys.mT).mul_(spec.softmax_scale)
             logits.masked_fill_(skipped[:, None], -torch.inf)
             lse[tokens] = logits.logsumexp(-1)
             probabilities = logits.softmax(-1).masked_fill_(skipped[:, None], 0)
             out[tokens] = probabilities @ keys[..., : spec.kv_lora_rank]
-        return out, lse if want_lse else None
+        return out, lse if args.want_lse else None
 
     return _in_fp32(binding, run)

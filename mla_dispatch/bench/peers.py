@@ -12,7 +12,6 @@ from torch import Tensor
 from mla_dispatch.bench.contender import Contender
 from mla_dispatch.bench.timing import Call, Outputs
 from mla_dispatch.bench.workloads import Attend, Scores, Step, TopK, Workload
-from mla_dispatch.inputs import codec
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.runtime.plan import Plan
@@ -101,7 +100,7 @@ class Peers:
     def _flashmla_prefill(self, work: Attend) -> BareAttend:
         layout, queries = work.problem.kv_layout, _padded_queries(work)
         forward = _with_legacy_kernels(self._library("flashmla").flash_mla_sparse_fwd)
-        layers = [codec.decode_kv(layout, kv).bfloat16() for kv in work.kv] if layout.quantized else work.kv
+        layers = [kv if kv.is_floating_point() else layout.decode(*layout.regions(kv)).bfloat16() for kv in work.kv]
         rows = [kv.flatten(0, 1)[:, None] for kv in layers]
         return lambda number, slots: forward(queries[number], rows[number], slots[:, None], work.spec.softmax_scale)[0]
 
@@ -153,7 +152,7 @@ class Peers:
 
     def _ragged_scores(self, work: Scores) -> Call:
         logits, batch, (index,) = self._library("deepgemm").fp8_mqa_logits, work.batch, work.index
-        keys, scales = codec.split_index_pages(work.problem.index_layout, index[batch.block_table[0].long()])
+        keys, scales = work.problem.index_layout.regions(index[batch.block_table[0].long()])
         gathered = keys.flatten(0, 1).contiguous().view(torch.float8_e4m3fn), scales.flatten().view(torch.float32)
         (q, weights), ends = work.quantized_query(0), batch.visible(work.context).int()
         starts = torch.zeros_like(ends)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mla_dispatch.inputs import codec
 from mla_dispatch.problem import Problem
 
 GPU_SLOTS = 1 << 21  # far beyond any L2
@@ -28,8 +27,8 @@ class Pools:
 
         def encode(count: int) -> Tensor:
             rows = count * problem.page_size
-            encoded = codec.encode_kv(layout, self.normal(rows, layout.latent_dim), self.normal(rows, layout.rope_dim))
-            return encoded.unflatten(0, (count, problem.page_size))
+            encoded = layout.encode(self.normal(rows, layout.latent_dim), self.normal(rows, layout.rope_dim))
+            return _pages(encoded, count)
 
         return self._hold("kv", (layout, problem.page_size), pages, problem.page_size, encode)
 
@@ -37,8 +36,8 @@ class Pools:
         layout = problem.index_layout
 
         def encode(count: int) -> Tensor:
-            parts = codec.encode_index(layout, self.normal(count * problem.page_size, layout.dim))
-            return torch.cat([part.reshape(count, -1) for part in parts], 1).view(count, problem.page_size, -1)
+            parts = layout.encode(self.normal(count * problem.page_size, layout.dim))
+            return _pages(parts, count)
 
         return self._hold("index", layout, pages, problem.page_size, encode)
 
@@ -53,3 +52,7 @@ class Pools:
                 piece.copy_(encode(len(piece)))
             self._held[name] = layout, pool
         return self._held[name][1][:pages]
+
+
+def _pages(regions: tuple[Tensor, ...], count: int) -> Tensor:
+    return torch.cat([region.reshape(count, -1) for region in regions], 1).view(count, len(regions[0]) // count, -1)

@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 
-from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.bench.contender import Contender
 from mla_dispatch.bench.host import HostTransfer
 from mla_dispatch.bench.peers import Peers
@@ -22,12 +21,14 @@ from mla_dispatch.errors import FallbackWarning, MLADispatchError
 from mla_dispatch.matrix.checks import unmet
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.names import BACKENDS, LAST_RESORT, VENDORS
+from mla_dispatch.ops.binding import Kernel
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.problem import Problem
-from mla_dispatch.runtime import planning
-from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime import planner
+from mla_dispatch.runtime.executor import bind_candidate
 from mla_dispatch.runtime.plan import Plan
-from mla_dispatch.runtime.routing import Kernel, bind_candidate
+from mla_dispatch.runtime.planner import Request, decide_request
 
 WORKLOADS: dict[str, Callable[[Cell, Problem, Pools], Workload]] = {
     "write": Write,
@@ -122,7 +123,7 @@ class Runner:
         return replace(
             base,
             spec=replace(base.spec, num_heads=heads[0], index_heads=heads[1]),
-            kv_cache_dtype=cell.shape.get("cache", base.kv_cache_dtype),
+            kv_cache_dtype=str(cell.shape.get("cache", base.kv_cache_dtype)),
             max_tokens=max(base.max_tokens, cell.size("requests") * cell.size("tokens", cell.size("next_n"))),
             max_context=max(base.max_context, cell.size("context")),
         )
@@ -172,7 +173,7 @@ class Runner:
 
     def _plan(self, problem: Problem, disable: tuple[str, ...] = ()) -> Plan:
         if (problem, disable) not in self._plans:
-            self._plans[problem, disable] = planning.plan(
+            self._plans[problem, disable] = planner.plan(
                 problem.spec,
                 problem.cache_format,
                 device=self._device,

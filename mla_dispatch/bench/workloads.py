@@ -14,12 +14,16 @@ from mla_dispatch import reference
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell, Rates
 from mla_dispatch.bench.timing import Call, Outputs
+from mla_dispatch.formats.index import quantize_index
 from mla_dispatch.inputs import cache as caches
 from mla_dispatch.inputs.batch import Batch
-from mla_dispatch.inputs.codec import quantize_index
+from mla_dispatch.ops.attend import AttendArgs
+from mla_dispatch.ops.binding import Kernel
+from mla_dispatch.ops.scores import ScoresArgs
+from mla_dispatch.ops.top_k import TopKArgs
+from mla_dispatch.ops.write import WriteArgs
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.plan import Plan
-from mla_dispatch.runtime.routing import Kernel
 
 MOST_SETS = 16
 CYCLE_BYTES = 1 << 29  # one graph's worth of traffic
@@ -109,7 +113,7 @@ class Write(OpWorkload):
 
         def call(number: int) -> Outputs:
             latent, rope, key = self.values[number]
-            kernel(kv, index, latent, rope if self.spec.rope_dim else None, key, self.slots[number])
+            kernel(WriteArgs(kv, index, latent, rope if self.spec.rope_dim else None, key, self.slots[number]))
             return written
 
         return call
@@ -171,7 +175,7 @@ class Scores(OpWorkload):
         return 1e6 * max(self.bytes / rates.bytes, self.flops / rates.fp8_flops)
 
     def through_kernel(self, kernel: Kernel) -> Call:
-        return lambda number: (kernel(self.index[number], *self.queries[number], self.batch, None),)
+        return lambda number: (kernel(ScoresArgs(self.index[number], *self.queries[number], self.batch)),)
 
     def through_plan(self, plan: Plan) -> Call:
         layers = [plan.wrap_cache(None, index, scales="pow2") for index in self.index]
@@ -206,7 +210,7 @@ class TopK(OpWorkload):
         out = self.empty_slots()
 
         def call(number: int) -> Outputs:
-            kernel(self.scores[number], self.batch, out)
+            kernel(TopKArgs(self.scores[number], self.batch, out))
             return (out,)
 
         return call
@@ -249,7 +253,7 @@ class Attend(OpWorkload):
         ]
 
     def through_kernel(self, kernel: Kernel) -> Call:
-        return lambda number: kernel(self.kv[number], self.q[number], self.slots[number], None, False)[:1]
+        return lambda number: kernel(AttendArgs(self.kv[number], self.q[number], self.slots[number]))[:1]
 
     def through_plan(self, plan: Plan) -> Call:
         layers = [plan.wrap_cache(kv, None, scales="pow2") for kv in self.kv]

@@ -17,7 +17,7 @@ from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe
-from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.runtime.planner import Request
 from mla_dispatch.spec import ModelSpec
 
 GPU_TOPK = 2048

@@ -18,7 +18,7 @@ from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import chosen_kernels, describe_problem
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.runtime.plan import Plan
-from mla_dispatch.runtime.planning import plan as make_plan
+from mla_dispatch.runtime.planner import plan as make_plan
 
 GPU_CONTEXT, GPU_CHUNK = 8192, 2048
 CPU_CONTEXT, CPU_CHUNK = 512, 256

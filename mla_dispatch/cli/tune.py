@@ -20,7 +20,7 @@ from mla_dispatch.matrix.explain import describe_problem
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe
-from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from mla_dispatch.runtime.planner import Request, decide_request, require_served
 from mla_dispatch.runtime.tuning import overlay_path, save_tuning
 
 

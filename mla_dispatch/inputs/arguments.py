@@ -6,6 +6,7 @@ from typing import NoReturn
 import torch
 
 from mla_dispatch.errors import InputError
+from mla_dispatch.problem import Problem
 
 Shape = Sequence[int | str]  # a string names a dimension of any size
 
@@ -21,11 +22,10 @@ def refuse(name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype]
 
 def expect(
     name: str, value: object, shape: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
-) -> None:
-    if not (
-        isinstance(value, torch.Tensor) and value.shape == shape and value.dtype in dtypes and value.device == device
-    ):
-        refuse(name, value, shape, dtypes, device)
+) -> torch.Tensor:
+    if isinstance(value, torch.Tensor) and value.shape == shape and value.dtype in dtypes and value.device == device:
+        return value
+    refuse(name, value, shape, dtypes, device)
 
 
 def expect_rows(
@@ -37,3 +37,12 @@ def expect_rows(
         if shape and tuple(shape)[1:] == row and value.dtype in dtypes and value.device == device:
             return shape[0]
     refuse(name, value, ("tokens", *row), dtypes, device)
+
+
+def within_plan(problem: Problem, name: str, tokens: int) -> int:
+    if tokens > problem.max_tokens:
+        raise InputError(
+            f"{name} has {tokens} tokens, and the plan was made for max_tokens={problem.max_tokens}; "
+            "split the batch, or plan for more"
+        )
+    return tokens

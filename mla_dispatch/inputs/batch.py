@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from mla_dispatch.errors import InputError
-from mla_dispatch.inputs.arguments import expect, refuse
+from mla_dispatch.inputs.arguments import expect, refuse, within_plan
 from mla_dispatch.inputs.token_map import token_map_of, token_maps
-from mla_dispatch.problem import LIMITS
+from mla_dispatch.problem import LIMITS, Problem
 
 INT32 = (torch.int32,)
 
@@ -106,6 +106,21 @@ class Batch:
 
     def _token_numbers(self) -> torch.Tensor:
         return torch.arange(self.num_tokens, dtype=torch.int32, device=self.seq_lens.device)
+
+
+def expect_batch(problem: Problem, batch: Batch, device: torch.device) -> int:
+    """Checks that a plan can take `batch`, and gives its tokens."""
+    if not isinstance(batch, Batch):
+        raise InputError(f"batch must come from Batch.decode or Batch.ragged, got {type(batch).__name__}")
+    table = batch.block_table
+    if table.device != device:
+        raise InputError(f"batch's block_table and seq_lens must be on {device}, got {table.device}")
+    if table.shape[1] > problem.max_pages:
+        raise InputError(
+            f"batch's block_table spans {table.shape[1] * problem.page_size} positions, and the plan was made for "
+            f"max_context={problem.max_context}; pass block_table[:, :{problem.max_pages}], or plan for more"
+        )
+    return within_plan(problem, "batch", batch.num_tokens)
 
 
 def _check_tables(block_table: torch.Tensor, seq_lens: torch.Tensor) -> int:

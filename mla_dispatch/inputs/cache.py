@@ -1,9 +1,13 @@
 """One layer's pair of paged caches."""
 
+from typing import Literal
+
 import torch
 
 from mla_dispatch.errors import InputError, require_positive_int
-from mla_dispatch.formats import VECTOR_BYTES, Scales
+from mla_dispatch.facts import Scales
+from mla_dispatch.formats import Fp8DsMla
+from mla_dispatch.formats.base import VECTOR_BYTES
 from mla_dispatch.inputs.arguments import refuse
 from mla_dispatch.problem import CacheTraits, Problem
 
@@ -30,6 +34,12 @@ class Cache:
     def scales(self) -> Scales:
         return self.traits.scales
 
+    def part(self, name: Literal["kv", "index"]) -> torch.Tensor:
+        tensor = self.kv if name == "kv" else self.index
+        if tensor is None:
+            raise InputError(f"cache has no {name} part; allocate or wrap it with one")
+        return tensor
+
     def __repr__(self) -> str:
         return f"Cache({self.num_pages} pages, {self.geometry}, {self.scales} scales)"
 
@@ -48,8 +58,7 @@ def allocate(problem: Problem, device: torch.device, num_pages: int, with_index:
     require_positive_int("num_pages", num_pages)
     _check_slot_count(num_pages, problem.page_size)
     layout, rows = problem.kv_layout, (num_pages, problem.page_size)
-    dtype = torch.uint8 if layout.quantized else torch.bfloat16
-    kv = torch.zeros((*rows, problem.row_bytes // layout.element_bytes), dtype=dtype, device=device)
+    kv = torch.zeros((*rows, problem.row_bytes // layout.element_bytes), dtype=layout.dtype, device=device)
     index = None
     if with_index:
         index = torch.zeros((*rows, problem.index_layout.row_bytes), dtype=torch.uint8, device=device)
@@ -79,7 +88,7 @@ def wrap(
         raise InputError(f"index must have as many pages as kv ({len(present[0])}), got {len(present[-1])}")
     _check_slot_count(len(present[0]), problem.page_size)
     traits = CacheTraits(
-        scales=scales if layout.quantized and kv is not None else "pow2",
+        scales=scales if layout.free_scales and kv is not None else "pow2",
         strided_pages=not all(tensor.is_contiguous() for tensor in present),
         padded_rows=kv is not None and kv.shape[2] * layout.element_bytes != layout.row_bytes,
     )
@@ -94,7 +103,7 @@ def page_alignment(size: int) -> int:
 def _kv_pages(problem: Problem, device: torch.device, kv: torch.Tensor) -> torch.Tensor:
     layout = problem.kv_layout
     if (
-        layout.quantized
+        isinstance(layout, Fp8DsMla)
         and isinstance(kv, torch.Tensor)
         and kv.shape[-1:] == (problem.spec.head_dim,)
         and kv.element_size() <= 2
@@ -104,7 +113,7 @@ def _kv_pages(problem: Problem, device: torch.device, kv: torch.Tensor) -> torch
             f"plan reads fp8_ds_mla rows of {layout.row_bytes} bytes; convert it once with md.to_fp8_ds_mla"
         )
     widths = [size // layout.element_bytes for size in layout.accepted_row_bytes]
-    kv = _pages("kv", kv, problem.page_size, widths, torch.uint8 if layout.quantized else torch.bfloat16, device)
+    kv = _pages("kv", kv, problem.page_size, widths, layout.dtype, device)
     _check_alignment("kv", kv, page_alignment(kv.shape[2] * layout.element_bytes))
     return kv
 

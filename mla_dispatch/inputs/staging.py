@@ -7,6 +7,7 @@ import torch
 
 from mla_dispatch.errors import CaptureError, InputError
 from mla_dispatch.inputs.arguments import expect
+from mla_dispatch.streams import is_capturing
 
 HostInts = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
 
@@ -18,7 +19,7 @@ def upload(values: HostInts, device: torch.device, out: torch.Tensor | None = No
     array = _as_array(values)
     if out is not None:
         expect("out", out, array.shape, (torch.int32,), device)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         raise CaptureError("a graph cannot replay an upload; call upload and Batch.ragged before capture")
     return send(array, torch.int32, device, out)
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from mla_dispatch.errors import CaptureError, ConfigError, InputError, require_positive_int
-from mla_dispatch.formats import PADDED_ROPE_DIM
+from mla_dispatch.formats.base import PADDED_ROPE_DIM
 from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.offload.packing import page_bytes
 from mla_dispatch.offload.prefix_index import PrefixIndex, page_keys
 from mla_dispatch.offload.transfer import Transfer
+from mla_dispatch.runtime.executor import may_use_triton
 from mla_dispatch.runtime.plan import Plan
 
 SPAN_GROWTH = 4
@@ -76,7 +77,8 @@ class HostCache:
         row_padding = 0 if plan.spec.rope_dim else 2 * PADDED_ROPE_DIM
         largest_record = record_bytes + num_layers * plan.page_size * row_padding
         staging_bytes = max(min(staging_bytes, capacity_bytes), largest_record)
-        self._transfer = Transfer(plan.device, capacity_bytes, staging_bytes, _may_use_triton(plan))
+        use_triton = plan.device.type == "cuda" and may_use_triton(plan._decision)
+        self._transfer = Transfer(plan.device, capacity_bytes, staging_bytes, use_triton)
         self._staged_pages = staging_bytes // record_bytes
         self._transfer.warm_up(_parts([spare]))
         self._index = PrefixIndex(capacity_bytes // record_bytes, self._chunk_pages)
@@ -203,12 +205,6 @@ class HostCache:
                     f"caches[{layer}] is declared to hold power-of-two scales, and that layer was stored from a cache "
                     "with arbitrary ones; wrap the source with scales='pow2' if that is true, or the target without"
                 )
-
-
-def _may_use_triton(plan: Plan) -> bool:
-    """The plan has already found out whether Triton is installed, enabled and able to compile for this GPU."""
-    backends = {candidate.rule.backend for route in plan._decision.candidates.values() for candidate in route}
-    return plan.device.type == "cuda" and "triton" in backends
 
 
 def _parts(caches: Sequence[Cache]) -> list[Tensor]:

@@ -1,131 +1,109 @@
-"""Runs ops whose arguments have been checked: lays tensors out as kernels want them, and cuts long batches."""
+"""Binds a decision's kernels, and gives each checked call to the one that serves it."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mla_dispatch.backends.workspace import Workspace
-from mla_dispatch.formats import VECTOR_BYTES
-from mla_dispatch.inputs.batch import Batch
-from mla_dispatch.matrix.decision import Decision
-from mla_dispatch.runtime.routing import Kernels
+from mla_dispatch.errors import CaptureError
+from mla_dispatch.facts import ROUTES
+from mla_dispatch.matrix.decision import Candidate, Decision
+from mla_dispatch.ops import attend, scores
+from mla_dispatch.ops.attend import AttendArgs
+from mla_dispatch.ops.binding import Binding, Kernel
+from mla_dispatch.ops.scores import ScoresArgs
+from mla_dispatch.ops.select import Selector
+from mla_dispatch.ops.top_k import TopKArgs
+from mla_dispatch.ops.workspace import Workspace
+from mla_dispatch.ops.write import WriteArgs
 
-SCORE_ALIGNMENT = VECTOR_BYTES // 4
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.data_ptr() % VECTOR_BYTES
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if _is_dense(tensor) else tensor.detach().clone(memory_format=torch.contiguous_format)
+GLUE_BACKEND = "triton"
 
 
-def _dense_fp32(tensor: Tensor) -> Tensor:
-    return _dense(tensor if tensor.dtype is torch.float32 else tensor.float())  # a needless .float() costs 1 us
+def bind(kernel: str, binding: Binding) -> Kernel:
+    backend, _, name = kernel.partition(".")
+    bound = getattr(import_module(f"mla_dispatch.backends.{backend}_ops"), name)(binding)
+    return (
+        (lambda args: bound(*(getattr(args, name) for name in args.__slots__)))
+        if backend in ("cuda", "triton")
+        else bound
+    )  # SHIM
 
 
-def _dense_rows(tensor: Tensor | None) -> Tensor | None:
-    return tensor if tensor is None or tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+def may_use_triton(decision: Decision) -> bool:
+    """For work that no matrix routes. It is so if Triton could run some op, and has failed at none."""
+    offered = any(c.rule.backend == GLUE_BACKEND for route in decision.candidates.values() for c in route)
+    return offered and all(v.passed or v.module != GLUE_BACKEND for v in decision.environment.verdicts)
 
 
-def _if_dense(out: Tensor | None) -> Tensor | None:
-    return out if out is not None and _is_dense(out) else None
+def binding_for(decision: Decision, candidate: Candidate | None, device: torch.device, workspace: Workspace) -> Binding:
+    library = candidate.library if candidate else None
+    return Binding(decision.problem, device, decision.environment.gpu, library, workspace, may_use_triton(decision))
 
 
-def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    return result if out is None or result is out else out.copy_(result)
+def bind_candidate(decision: Decision, candidate: Candidate, device: torch.device, workspace: Workspace) -> Kernel:
+    rule = candidate.rule
+    kernel = bind(rule.kernel, binding_for(decision, candidate, device, workspace))
+    if rule.cudagraph or device.type != "cuda":
+        return kernel
 
+    def eager_only(args: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            raise CaptureError(
+                f"rule {rule.id} ({rule.backend}) cannot be captured in a CUDA graph. Run this "
+                "step eagerly when plan.cudagraph is false; plan.explain() says what to install to capture it"
+            )
+        return kernel(args)
 
-def _score_stride(width: int) -> int:
-    return -(-width // SCORE_ALIGNMENT) * SCORE_ALIGNMENT
+    return eager_only
 
 
 class Executor:
+    """The kernels for one kind of cache."""
+
     def __init__(self, decision: Decision, device: torch.device, workspace: Workspace, score_bytes: int) -> None:
-        problem = decision.problem
-        self.kernels = Kernels(decision, device, workspace)
-        self._problem = problem
-        self._device = device
-        self._workspace = workspace
-        row = _score_stride(problem.max_pages * problem.page_size)
-        rows = max(1, min(problem.max_tokens, score_bytes // (4 * row)))
-        with torch.inference_mode(False):
-            self._score_buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
-        self._score_view = self._score_buffer
+        self.decision, self.problem, self._device = decision, decision.problem, device
+        chosen = {band.rule.id: band.candidate for bands in decision.routes.values() for band in bands}
+        bound = {name: bind_candidate(decision, candidate, device, workspace) for name, candidate in chosen.items()}
+        # (op, kind of batch) -> a function from a token count to its kernel
+        self._routes = {
+            ROUTES[route]: _by_tokens([band.max_tokens or 0 for band in bands[:-1]], [bound[b.rule.id] for b in bands])
+            for route, bands in decision.routes.items()
+        }
+        self.select = Selector(self.problem, workspace, score_bytes, self._score, self.top_k)
 
-    def rows_per_piece(self, pages: int) -> int:
-        """How many tokens `select` scores at once, for a block table this wide."""
-        rows = self._score_buffer.shape[0] // _score_stride(pages * self._problem.page_size)
-        return min(rows, self._problem.max_tokens)
+    def write(self, args: WriteArgs) -> None:
+        if tokens := args.slots.shape[0]:
+            self._routes["write", "decode"](tokens)(args)
 
-    def write(
-        self,
-        kv: Tensor | None,
-        index: Tensor | None,
-        latent: Tensor | None,
-        rope: Tensor | None,
-        index_key: Tensor | None,
-        slots: Tensor,
-    ) -> None:
-        if tokens := slots.numel():
-            kernel = self.kernels.write(tokens)
-            kernel(kv, index, _dense_rows(latent), _dense_rows(rope), _dense_rows(index_key), _dense(slots))
+    def scores(self, args: ScoresArgs) -> Tensor:
+        width = scores.width_of(self.problem, args.batch)
+        if not args.batch.num_tokens or not width:
+            return args.weights.new_empty((args.batch.num_tokens, width))
+        result = self._score(args)
+        if self.problem.deterministic:  # kernels leave these columns as they found them
+            unseen = torch.arange(width, device=self._device) >= args.batch.visible(width)[:, None]
+            result.masked_fill_(unseen, -torch.inf)
+        return result
 
-    def scores(self, index: Tensor, q: Tensor, weights: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
-        tokens, width = batch.num_tokens, batch.block_table.shape[1] * self._problem.page_size
-        if not tokens or not width:
-            return q.new_empty((tokens, width), dtype=torch.float32) if out is None else out
-        target = None if width % SCORE_ALIGNMENT else _if_dense(out)
-        scores = self.kernels.scores[batch.kind](tokens)(index, _dense(q), _dense_fp32(weights), batch, target)
-        if self._problem.deterministic:  # kernels leave these columns as they found them
-            unseen = torch.arange(width, device=self._device) >= batch.visible(width)[:, None]
-            scores.masked_fill_(unseen, -torch.inf)
-        return _deliver(scores, out)
-
-    def top_k(self, scores: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
-        slots = self._slots_for(batch, out)
-        if not batch.num_tokens or not scores.shape[1] or not batch.block_table.shape[1]:
-            slots.fill_(-1)
+    def top_k(self, args: TopKArgs) -> None:
+        if args.scores.numel() and args.batch.block_table.shape[1]:
+            self._routes["top_k", "decode"](args.batch.num_tokens)(args)
         else:
-            self.kernels.top_k(batch.num_tokens)(_dense_rows(scores), batch, slots)
-        return _deliver(slots, out)
+            args.out.fill_(-1)
 
-    def select(self, index: Tensor, q: Tensor, weights: Tensor, batch: Batch, out: Tensor | None) -> Tensor:
-        slots = self._slots_for(batch, out)
-        width = batch.block_table.shape[1] * self._problem.page_size
-        if not batch.num_tokens or not width:
-            return _deliver(slots.fill_(-1), out)
-        rows = self.rows_per_piece(batch.block_table.shape[1])
-        with self._workspace:
-            if batch.num_tokens <= rows:
-                self._select_piece(index, q, weights, batch, width, slots)
-            else:
-                for tokens, piece in batch.chunks(rows):
-                    target = _dense(slots[tokens])
-                    self._select_piece(index, q[tokens], weights[tokens], piece, width, target)
-                    if target.data_ptr() != slots[tokens].data_ptr():
-                        slots[tokens] = target
-        return _deliver(slots, out)
+    def attend(self, args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        if tokens := args.q.shape[0]:
+            return self._routes["attend", "decode"](tokens)(args)
+        out, lse = (args.q.new_empty(shape, dtype=dtype) for shape, dtype in attend.results(self.problem, 0, True))
+        return out, lse
 
-    def attend(
-        self, kv: Tensor, q: Tensor, slots: Tensor, out: Tensor | None, want_lse: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if tokens := q.shape[0]:
-            result, lse = self.kernels.attend(tokens)(kv, _dense(q), _dense(slots), _if_dense(out), want_lse)
-            return _deliver(result, out), lse
-        spec = self._problem.spec
-        result = q.new_empty((0, spec.num_heads, spec.kv_lora_rank)) if out is None else out
-        return result, q.new_empty((0, spec.num_heads), dtype=torch.float32)
+    def _score(self, args: ScoresArgs) -> Tensor:
+        return self._routes["scores", args.batch.kind](args.batch.num_tokens)(args)
 
-    def _select_piece(self, index: Tensor, q: Tensor, weights: Tensor, batch: Batch, width: int, out: Tensor) -> None:
-        tokens = batch.num_tokens
-        if self._score_view.shape != (tokens, width):  # every layer of a step wants the same view
-            self._score_view = self._score_buffer.as_strided((tokens, width), (_score_stride(width), 1))
-        kernel = self.kernels.scores[batch.kind](tokens)
-        scores = kernel(index, _dense(q), _dense_fp32(weights), batch, self._score_view)
-        self.kernels.top_k(tokens)(scores, batch, out)
 
-    def _slots_for(self, batch: Batch, out: Tensor | None) -> Tensor:
-        if out is not None and _is_dense(out):
-            return out
-        return torch.empty((batch.num_tokens, self._problem.spec.topk), dtype=torch.int32, device=self._device)
+def _by_tokens(ends: list[int], kernels: list[Kernel]) -> Callable[[int], Kernel]:
+    return lambda tokens: kernels[bisect_left(ends, tokens)]

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from mla_dispatch.errors import ConfigError, InputError, require_positive_int
 from mla_dispatch.inputs.arguments import expect
-from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.inputs.batch import Batch, expect_batch
 from mla_dispatch.inputs.staging import HostInts
-from mla_dispatch.runtime.plan import WRITE_SLOTS, Plan
+from mla_dispatch.ops.write import SLOT_DTYPES
+from mla_dispatch.runtime.plan import Plan
 
 
 class DecodeGraphs:
@@ -66,8 +67,9 @@ class DecodeGraphs:
         return values if isinstance(values, Tensor) and values.is_cuda else self._plan.upload(values)
 
     def _check(self, batch: Batch, slots: Tensor, inputs: Sequence[Tensor]) -> None:
-        tokens, device = self._plan._check_batch(batch), self._plan.device
-        expect("slots", slots, (tokens,), WRITE_SLOTS, device)
+        device = self._plan.device
+        tokens = expect_batch(self._plan._problem, batch, device)
+        expect("slots", slots, (tokens,), SLOT_DTYPES, device)
         if len(inputs) != len(self._rows):
             raise InputError(f"the step takes {len(self._rows)} inputs, one for each example, got {len(inputs)}")
         for number, (tensor, (row, dtype)) in enumerate(zip(inputs, self._rows, strict=True)):
@@ -76,8 +78,7 @@ class DecodeGraphs:
     @torch.inference_mode(False)
     def _allocate(self, requests: int) -> None:
         plan, tokens = self._plan, requests * self._next_n
-        pages = -(-plan.max_context // plan.page_size)
-        self._table = torch.zeros(requests, pages, dtype=torch.int32, device=plan.device)
+        self._table = torch.zeros(requests, plan._problem.max_pages, dtype=torch.int32, device=plan.device)
         self._lengths = torch.zeros(requests, dtype=torch.int32, device=plan.device)
         self._slots = torch.full((tokens,), -1, dtype=torch.int64, device=plan.device)
         self._inputs = [torch.zeros(tokens, *row, dtype=dtype, device=plan.device) for row, dtype in self._rows]

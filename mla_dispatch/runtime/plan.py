@@ -8,29 +8,24 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.errors import CaptureError, FallbackWarning, InputError, require_positive_int
-from mla_dispatch.formats import Scales
+from mla_dispatch.facts import Scales
 from mla_dispatch.inputs import cache as caches
-from mla_dispatch.inputs.arguments import expect, expect_rows, refuse
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.inputs.staging import HostInts, upload
 from mla_dispatch.matrix.decision import Decision
-from mla_dispatch.matrix.explain import explain
+from mla_dispatch.matrix.explain import chosen_kernels, explain
+from mla_dispatch.ops import attend, scores, top_k, write
+from mla_dispatch.ops.select import SelectArgs
+from mla_dispatch.ops.tensors import deliver
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.checking import NO_CAPTURE_REASON, CheckingExecutor, checking_requested
-from mla_dispatch.runtime.compiled import TracedOps
+from mla_dispatch.runtime.compiled import Tracer
 from mla_dispatch.runtime.executor import Executor
-from mla_dispatch.runtime.routing import describe_rerouting
 from mla_dispatch.runtime.warmup import CacheLayout, Warmup
-
-BF16 = (torch.bfloat16,)
-FP32 = (torch.float32,)
-INT32 = (torch.int32,)
-WRITE_SLOTS = (torch.int32, torch.int64)
-INDEX_QUERY = (torch.bfloat16, torch.float8_e4m3fn)
-INDEX_WEIGHTS = (torch.float32, torch.bfloat16)
+from mla_dispatch.state import switch
+from mla_dispatch.streams import current_device, is_capturing
 
 AttendOut = Tensor | tuple[Tensor, Tensor] | None
 
@@ -41,16 +36,15 @@ class Plan:
     def __init__(
         self, decide: Callable[[CacheTraits], Decision], device: torch.device, score_bytes: int, check: bool = False
     ) -> None:
-        check = check or checking_requested()
-        self._executor_class = CheckingExecutor if check else Executor
+        self._check = check or switch("MLA_DISPATCH_CHECK")
         self._decide = decide
         self._score_bytes = score_bytes
         self._workspace = Workspace(device)
         self._decision = decide(CacheTraits())
         self._problem = problem = self._decision.problem
         self._geometry = caches.geometry_of(problem, device)
-        self._executors = {CacheTraits(): self._executor_class(self._decision, device, self._workspace, score_bytes)}
-        self._no_graph_reason = NO_CAPTURE_REASON if check else None
+        self._executors = {CacheTraits(): Executor(self._decision, device, self._workspace, score_bytes)}
+        self._no_graph_reason = "the checking mode reads values back from the device" if self._check else None
         self.device = device
         self.spec = problem.spec
         self.cache_format = problem.cache_format
@@ -58,9 +52,8 @@ class Plan:
         self.page_size = problem.page_size
         self.max_tokens = problem.max_tokens
         self.max_context = problem.max_context
-        self._max_pages = problem.max_pages
         self._layouts = {CacheLayout(CacheTraits())}
-        self._traced = TracedOps(self)
+        self._traced = Tracer(self)
 
     @property
     def cudagraph(self) -> bool:
@@ -79,7 +72,7 @@ class Plan:
     def explain(self) -> str:
         """What runs, what was passed over and why, and what to install to do better."""
         graphs = "yes" if self.cudagraph else f"no ({self._no_graph_reason})" if self._no_graph_reason else "no"
-        rerouted = [line for decision in self._decisions() for line in describe_rerouting(self._decision, decision)]
+        rerouted = [line for decision in self._decisions() for line in _describe_rerouting(self._decision, decision)]
         return "\n".join([explain(self._decision), "", *rerouted, f"CUDA graphs: {graphs}"])
 
     def allocate_cache(self, num_pages: int, *, index: bool = True) -> Cache:
@@ -97,7 +90,7 @@ class Plan:
         """Compiles every kernel that this plan can reach, for its own caches and those wrapped so far."""
         require_positive_int("max_next_n", max_next_n)
         for layout in list(self._layouts):
-            self._run(Warmup(self._executors[layout.traits], layout, self.device).run, max_next_n)
+            self._on_device(Warmup(self._executors[layout.traits], layout, self.device).run, max_next_n)
 
     def upload(self, values: HostInts, *, out: Tensor | None = None) -> Tensor:
         """A block table, lengths or slots from the host, as int32 on the device. Never waits for the GPU."""
@@ -113,56 +106,44 @@ class Plan:
     ) -> None:
         """Stores new tokens. Slot -1 is skipped, and so is a cache whose inputs are None."""
         if is_dynamo_compiling():
-            self._traced.write(cache, latent, rope, index_key, slots)
+            self._traced.change("write", cache, latent, rope, index_key, slots)
             return
-        spec, device, executor = self.spec, self.device, self._executor_for(cache)
-        tokens = self._count("slots", expect_rows("slots", slots, (), WRITE_SLOTS, device))
-        kv = index = None
-        if latent is not None or rope is not None or index_key is None:
-            kv = _kv_of(cache)
-            expect("latent", latent, (tokens, spec.kv_lora_rank), BF16, device)
-            if spec.rope_dim or rope is not None:
-                expect("rope", rope, (tokens, spec.rope_dim), BF16, device)
-        if index_key is not None:
-            index = _index_of(cache)
-            expect("index_key", index_key, (tokens, spec.index_dim), BF16, device)
-        self._run(executor.write, kv, index, latent, rope if spec.rope_dim else None, index_key, slots)
+        executor = self._executor_for(cache)
+        self._run(executor.write, write.arguments(self._problem, self.device, cache, latent, rope, index_key, slots))
 
     def scores(
         self, cache: Cache, index_q: Tensor, index_weights: Tensor, batch: Batch, *, out: Tensor | None = None
     ) -> Tensor:
         """fp32 [T, table width x page_size]. Columns past a row's length hold anything."""
         if is_dynamo_compiling():
-            return self._traced.scores(cache, index_q, index_weights, batch, out)
+            return self._traced.call(
+                "scores", scores.results(self._problem, batch), out, cache, index_q, index_weights, batch
+            )
         executor = self._executor_for(cache)
-        self._check_index_query(index_q, index_weights, batch)
-        if out is not None:
-            expect("out", out, (batch.num_tokens, batch.block_table.shape[1] * self.page_size), FP32, self.device)
-        return self._run(executor.scores, _index_of(cache), index_q, index_weights, batch, out)
+        args = scores.arguments(self._problem, self.device, cache, index_q, index_weights, batch, out)
+        return deliver(self._run(executor.scores, args), out)
 
     def top_k(self, scores: Tensor, batch: Batch, *, out: Tensor | None = None) -> Tensor:
         """int32 [T, topk]: the slots of each row's best positions, in no set order, then -1."""
         if is_dynamo_compiling():
-            return self._traced.top_k(scores, batch, out)
-        tokens = self._check_batch(batch)
-        if not isinstance(scores, Tensor) or scores.dim() != 2:
-            refuse("scores", scores, (tokens, "width"), FP32, self.device)
-        expect("scores", scores, (tokens, scores.shape[1]), FP32, self.device)
-        if out is not None:
-            expect("out", out, (tokens, self.spec.topk), INT32, self.device)
-        return self._run(self._executors[self._problem.traits].top_k, scores, batch, out)
+            return self._traced.call("top_k", top_k.results(self._problem, batch), out, scores, batch)
+        args = top_k.arguments(self._problem, self.device, scores, batch, out)
+        self._run(self._executors[self._problem.traits].top_k, args)
+        return deliver(args.out, out)
 
     def select(
         self, cache: Cache, index_q: Tensor, index_weights: Tensor, batch: Batch, *, out: Tensor | None = None
     ) -> Tensor:
         """`scores`, then `top_k`, in pieces that fit the plan's workspace."""
         if is_dynamo_compiling():
-            return self._traced.select(cache, index_q, index_weights, batch, out)
+            return self._traced.call(
+                "select", top_k.results(self._problem, batch), out, cache, index_q, index_weights, batch
+            )
         executor = self._executor_for(cache)
-        self._check_index_query(index_q, index_weights, batch)
-        if out is not None:
-            expect("out", out, (batch.num_tokens, self.spec.topk), INT32, self.device)
-        return self._run(executor.select, _index_of(cache), index_q, index_weights, batch, out)
+        scoring = scores.arguments(self._problem, self.device, cache, index_q, index_weights, batch, None)
+        args = SelectArgs(scoring, top_k.target(self._problem, self.device, batch.num_tokens, out))
+        self._run(executor.select, args)
+        return deliver(args.out, out)
 
     @overload
     def attend(
@@ -185,29 +166,27 @@ class Plan:
     ) -> Tensor | tuple[Tensor, Tensor]:
         """bf16 [T, num_heads, kv_lora_rank]. With `return_lse`, also its natural-log LSE; `out` may then be a pair."""
         if is_dynamo_compiling():
-            return self._traced.attend(cache, q, slots, return_lse, out)
-        spec, device, executor = self.spec, self.device, self._executor_for(cache)
-        tokens = self._count("q", expect_rows("q", q, (spec.num_heads, spec.head_dim), BF16, device))
-        expect("slots", slots, (tokens, spec.topk), INT32, device)
-        lse_out = None
-        if return_lse and isinstance(out, tuple) and len(out) == 2:
-            out, lse_out = out
-            expect("out[1]", lse_out, (tokens, spec.num_heads), FP32, device)
-        if out is not None:
-            expect("out", out, (tokens, spec.num_heads, spec.kv_lora_rank), BF16, device)
-        result, lse = self._run(executor.attend, _kv_of(cache), q, slots, out, return_lse)
-        if not return_lse:
-            return result
-        return result, lse if lse_out is None else lse_out.copy_(lse)
+            results = attend.results(self._problem, q.shape[0], return_lse)
+            return self._traced.call("attend", results, out, cache, q, slots, return_lse=return_lse)
+        executor = self._executor_for(cache)
+        outs: Any = out if return_lse and isinstance(out, tuple) and len(out) == 2 else (out, None)
+        args = attend.arguments(self._problem, self.device, cache, q, slots, return_lse, *outs)
+        result, lse = self._run(executor.attend, args)
+        return (deliver(result, outs[0]), deliver(lse, outs[1])) if return_lse else deliver(result, outs[0])
 
-    def _run(self, op: Callable[..., Any], *arguments: Any) -> Any:
-        index = self.device.index
-        if self._no_graph_reason and index is not None and torch.cuda.is_current_stream_capturing():
+    def _run(self, op: Callable[[Any], Any], args: Any) -> Any:
+        if self._no_graph_reason and is_capturing(self.device):
             raise CaptureError(f"this plan cannot be captured in a CUDA graph: {self._no_graph_reason}")
-        if index is None or torch._C._cuda_getDevice() == index:
-            return op(*arguments)
+        if self._check:
+            args.check_values(self._problem)
+        return self._on_device(op, args)
+
+    def _on_device(self, work: Callable[[Any], Any], argument: Any) -> Any:
+        index = self.device.index
+        if index is None or current_device() == index:
+            return work(argument)
         with torch.cuda.device(index):
-            return op(*arguments)
+            return work(argument)
 
     def _executor_for(self, cache: Cache) -> Executor:
         if not isinstance(cache, Cache):
@@ -217,7 +196,7 @@ class Plan:
         return self._executors.get(cache.traits) or self._add_executor(cache.traits)
 
     def _add_executor(self, traits: CacheTraits) -> Executor:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.device):
             raise CaptureError("this plan has not yet chosen kernels for such a cache; wrap one before capture")
         decision = self._decide(traits)
         if decision.falls_back("scores") and not self._decision.falls_back("scores"):
@@ -227,46 +206,19 @@ class Plan:
                 FallbackWarning,
                 stacklevel=4,
             )
-        executor = self._executor_class(decision, self.device, self._workspace, self._score_bytes)
+        executor = Executor(decision, self.device, self._workspace, self._score_bytes)
         return self._executors.setdefault(traits, executor)
 
     def _decisions(self) -> list[Decision]:
-        return [executor.kernels.decision for executor in list(self._executors.values())]
-
-    def _count(self, name: str, tokens: int) -> int:
-        if tokens > self.max_tokens:
-            raise InputError(
-                f"{name} has {tokens} tokens, and the plan was made for max_tokens={self.max_tokens}; "
-                "split the batch, or plan for more"
-            )
-        return tokens
-
-    def _check_batch(self, batch: Batch) -> int:
-        if not isinstance(batch, Batch):
-            raise InputError(f"batch must come from Batch.decode or Batch.ragged, got {type(batch).__name__}")
-        table = batch.block_table
-        if table.device != self.device:
-            raise InputError(f"batch's block_table and seq_lens must be on {self.device}, got {table.device}")
-        if table.shape[1] > self._max_pages:
-            raise InputError(
-                f"batch's block_table spans {table.shape[1] * self.page_size} positions, and the plan was made for "
-                f"max_context={self.max_context}; pass block_table[:, :{self._max_pages}], or plan for more"
-            )
-        return self._count("batch", batch.num_tokens)
-
-    def _check_index_query(self, index_q: Tensor, index_weights: Tensor, batch: Batch) -> None:
-        spec, tokens = self.spec, self._check_batch(batch)
-        expect("index_q", index_q, (tokens, spec.index_heads, spec.index_dim), INDEX_QUERY, self.device)
-        expect("index_weights", index_weights, (tokens, spec.index_heads), INDEX_WEIGHTS, self.device)
+        return [executor.decision for executor in list(self._executors.values())]
 
 
-def _kv_of(cache: Cache) -> Tensor:
-    if cache.kv is None:
-        raise InputError("cache has no kv part; pass one to wrap_cache")
-    return cache.kv
-
-
-def _index_of(cache: Cache) -> Tensor:
-    if cache.index is None:
-        raise InputError("cache has no index part; allocate or wrap it with one")
-    return cache.index
+def _describe_rerouting(usual: Decision, wrapped: Decision) -> list[str]:
+    """A line for each kernel that a wrapped cache takes in place of the usual one."""
+    scales, strided, padded = wrapped.problem.traits
+    traits = ", ".join([f"{scales} scales", *["strided pages"] * strided, *["padded rows"] * padded])
+    return [
+        f"A wrapped cache ({traits}) runs {route}, {tokens}, on {band.rule.backend}, rule {band.rule.id}"
+        for route, tokens, band in chosen_kernels(wrapped)
+        if wrapped.routes[route] != usual.routes[route]
+    ]

@@ -6,7 +6,7 @@ So no rank waits for one that has left.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from mla_dispatch import errors
 from mla_dispatch.errors import ConfigError, MLADispatchError, NoKernelError
-from mla_dispatch.formats import BF16, FP8_DS_MLA
-from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.facts import BF16, FP8_DS_MLA
 from mla_dispatch.runtime.plan import Plan
+
+PlanHere = Callable[[str | torch.dtype], Plan]  # from a cache dtype
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class _Failed:
     message: str
 
 
-def plan_together(group: Any, request: Request, plan_here: Callable[[Request], Plan]) -> Plan:
+def plan_together(group: Any, kv_cache_dtype: str | torch.dtype, plan_here: PlanHere) -> Plan:
     """This rank's plan, with the cache format and the answer on CUDA graphs that all ranks can keep."""
-    plan, reports = _plan_with(group, request, plan_here, request.kv_cache_dtype)
+    plan, reports = _plan_with(group, plan_here, kv_cache_dtype)
     _require_equal("index_cache_dtype", {rank: report.index_format for rank, report in reports.items()})
     _require_equal("page_size", {rank: report.page_size for rank, report in reports.items()})
 
@@ -47,12 +48,12 @@ def plan_together(group: Any, request: Request, plan_here: Callable[[Request], P
         _require_equal("kv_cache_dtype", asked)
         del plan  # its workspace makes room for the next one
         if asked:
-            plan, reports = _plan_with(group, request, plan_here, next(iter(asked.values())))
+            plan, reports = _plan_with(group, plan_here, next(iter(asked.values())))
         else:
             try:  # 'auto' differs because some GPU's fast kernels read only fp8_ds_mla
-                plan, reports = _plan_with(group, request, plan_here, FP8_DS_MLA)
+                plan, reports = _plan_with(group, plan_here, FP8_DS_MLA)
             except (NoKernelError, ConfigError):
-                plan, reports = _plan_with(group, request, plan_here, BF16)
+                plan, reports = _plan_with(group, plan_here, BF16)
 
     eager = [rank for rank, report in reports.items() if not report.cudagraph]
     if eager and plan.cudagraph:
@@ -84,11 +85,9 @@ def _require_member(group: Any) -> None:
         )
 
 
-def _plan_with(
-    group: Any, request: Request, plan_here: Callable[[Request], Plan], kv_cache_dtype: object
-) -> tuple[Plan, dict[int, _Planned]]:
+def _plan_with(group: Any, plan_here: PlanHere, kv_cache_dtype: str | torch.dtype) -> tuple[Plan, dict[int, _Planned]]:
     with failing_together(group):
-        plan = plan_here(replace(request, kv_cache_dtype=kv_cache_dtype))
+        plan = plan_here(kv_cache_dtype)
     auto = str(kv_cache_dtype).strip().lower() == "auto"
     return plan, _exchange(group, _Planned(auto, plan.cache_format, plan.index_format, plan.page_size, plan.cudagraph))
 

@@ -7,20 +7,25 @@ from contextlib import contextmanager
 
 import torch
 
-from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.errors import NoKernelError
+from mla_dispatch.facts import ROUTES, Fact
 from mla_dispatch.matrix.decision import Candidate, Decision
-from mla_dispatch.matrix.names import LAST_RESORT, ROUTES, VENDORS
+from mla_dispatch.matrix.names import LAST_RESORT, VENDORS
+from mla_dispatch.ops import attend, scores, top_k, write
+from mla_dispatch.ops.binding import Kernel
+from mla_dispatch.ops.samples import DRAFT_TOKENS, Call, Draw, Measure
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.probing.environment import Environment, Verdict
 from mla_dispatch.probing.verdicts import forget_provisional, store_verdict
-from mla_dispatch.problem import Fact, Problem
-from mla_dispatch.runtime.routing import bind_candidate
-from mla_dispatch.runtime.samples import DRAFT_TOKENS, Call, Sample
+from mla_dispatch.problem import Problem
+from mla_dispatch.runtime.executor import GLUE_BACKEND, bind_candidate
+from mla_dispatch.streams import is_capturing
 
 CONTEXT = 200
 PREFILL_TOKENS = 96  # enough that a library turns from its decode kernel to its prefill one
-GLUE_BACKEND = "triton"  # tried first: vendors' adapters use it while it is chosen, and must not take its blame
 MOST_DETAIL = 1000  # characters of an error; a failed JIT build prints its whole log
+
+SAMPLED = {"write": write, "scores": scores, "top_k": top_k, "attend": attend}
 
 # The facts that an op's kernels are specialized on.
 SHAPES = {
@@ -43,12 +48,17 @@ def decide_by_trial(
         environment = environment.with_verdicts(*(v for v in environment.verdicts if not v.provisional))
     while True:
         decision = decide(environment)
+        # Triton first: vendors' adapters use it, and must not take its blame.
         chosen = sorted(_chosen(decision), key=lambda entry: entry[0].rule.backend != GLUE_BACKEND)
         verdicts = (_try_once(decision, candidate, call, device, remember) for candidate, call in chosen)
         failure = next((verdict for verdict in verdicts if verdict and not verdict.passed), None)
         if failure is None:
             return decision
         environment = environment.with_verdicts(*environment.verdicts, failure)
+
+
+def run_sample(problem: Problem, device: torch.device, call: Call, kernel: Kernel) -> Measure:
+    return SAMPLED[ROUTES[call.route][0]].sample(Draw(problem, device, call), kernel)
 
 
 def shape_of(op: str, problem: Problem) -> dict[str, Fact]:
@@ -117,13 +127,13 @@ def _try_once(
     with _lock:
         if key in _outcomes:
             return _outcomes[key]
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(device):
             return None
         verdict = Verdict(rule=rule.id, module=candidate.module, passed=True, shape=shape, provisional=True)
         with _apart_from_caller(device):
             try:
                 kernel = bind_candidate(decision, candidate, device, Workspace(device))
-                Sample(problem, device, call).run(kernel)
+                run_sample(problem, device, call, kernel)
                 synchronize(device)
             except Exception as error:
                 if is_out_of_memory(error):

@@ -3,18 +3,17 @@
 import hashlib
 import json
 import logging
-import os
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt, ValidationError
 
-from mla_dispatch.matrix.names import ROUTES
+from mla_dispatch.facts import ROUTES, Fact
 from mla_dispatch.matrix.options import Tuning
 from mla_dispatch.probing.environment import Environment, Record
-from mla_dispatch.problem import Fact, Problem
-from mla_dispatch.state import state_directory, write_atomically
+from mla_dispatch.problem import Problem
+from mla_dispatch.state import state_directory, switch, write_atomically
 
 SWITCH = "MLA_DISPATCH_TUNING"
 # These bound a plan or describe a wrapped cache. They may rule a kernel out, which the decision still checks.
@@ -45,7 +44,7 @@ def save_tuning(environment: Environment, problem: Problem, tuning: Tuning) -> P
 
 def load_tuning(environment: Environment, problem: Problem) -> Tuning:
     """Empty unless this GPU was tuned for this problem with these builds. Never raises."""
-    if os.environ.get(SWITCH, "").lower() in ("0", "off", "false", "no"):
+    if not switch(SWITCH, default=True):
         return {}
     path = overlay_path(environment, problem)
     try:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,14 +14,14 @@ from mla_dispatch.bench.workloads import Scores
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.problem import Problem
-from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.runtime.planner import Request
 
 SHAPE = {"requests": 2, "context": 300}
 
 
 def measure(device, suite, shape=SHAPE):
     """On the torch backend, which is the one that these tests sabotage."""
-    options = Options.from_arguments(disable="flashmla,flashinfer,deepgemm,cuda,triton")
+    options = Options.from_args(disable="flashmla,flashinfer,deepgemm,cuda,triton")
     request = Request(md.ModelSpec(4, 4, 64, 0.1), options, "fp8", max_context=512)
     runner = Runner(request, device, md.probe(device), Settings(repeats=1))
     return runner.measure(Cell(suite=suite, shape=shape))
@@ -30,27 +32,26 @@ def sabotage(monkeypatch, op, damage):
 
     def damaged(binding):
         kernel = make(binding)
-        return lambda *arguments: damage(kernel, arguments)
+        return lambda args: damage(kernel, args)
 
     monkeypatch.setattr(torch_ops, op, damaged)
 
 
-def skip_the_work(kernel, arguments):
+def skip_the_work(kernel, args):
     return None
 
 
-def shift_the_scores(kernel, arguments):
-    return kernel(*arguments).roll(1, 1)
+def shift_the_scores(kernel, args):
+    return kernel(args).roll(1, 1)
 
 
-def repeat_a_slot(kernel, arguments):
-    kernel(*arguments)
-    arguments[2][:, 0] = arguments[2][:, 1]
+def repeat_a_slot(kernel, args):
+    kernel(args)
+    args.out[:, 0] = args.out[:, 1]
 
 
-def lose_some_keys(kernel, arguments):
-    kv, q, slots, *rest = arguments
-    return kernel(kv, q, slots.index_fill(1, torch.arange(4, device=slots.device), -1), *rest)
+def lose_some_keys(kernel, args):
+    return kernel(replace(args, slots=args.slots.index_fill(1, torch.arange(4, device=args.slots.device), -1)))
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
@@ -68,7 +69,7 @@ def test_a_wrong_kernel_gets_no_time(monkeypatch, device, op, damage, whole_step
 
 
 def test_a_kernel_that_raises_is_recorded(monkeypatch, device):
-    sabotage(monkeypatch, "top_k", lambda kernel, arguments: 1 // 0)
+    sabotage(monkeypatch, "top_k", lambda kernel, args: 1 // 0)
     (entry,) = measure(device, "top_k").measurements
     assert entry.status == "failed"
     assert entry.detail.startswith("ZeroDivisionError")

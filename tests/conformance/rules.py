@@ -13,7 +13,7 @@ from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.matrix.names import OPS, ROUTES, VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime.planner import Request, decide_request
 from tests.kernels.bindings import SM120_SHARED_MEMORY
 
 ON_GPU = torch.cuda.is_available()
@@ -85,10 +85,10 @@ def _decide(op, backend, shape, traits, max_tokens=512, max_context=131072):
         Options(forced={op: backend}),
         shape.dtype,
         shape.index_dtype,
-        shape.page,
-        max_tokens,
-        max_context,
-        shape.deterministic,
+        page_size=shape.page,
+        max_tokens=max_tokens,
+        max_context=max_context,
+        deterministic=shape.deterministic,
     )
     return decide_request(request, _environment(shape.sm120_tiles), traits)
 

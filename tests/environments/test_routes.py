@@ -7,7 +7,7 @@ from mla_dispatch.matrix.names import VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from mla_dispatch.runtime.planner import Request, decide_request, require_served
 from tests.contract.releases import RECORDS
 from tests.vendors.cases import spec_of
 

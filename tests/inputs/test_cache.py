@@ -4,7 +4,7 @@ import torch
 import mla_dispatch as md
 from mla_dispatch.errors import FallbackWarning
 from mla_dispatch.matrix.options import Options
-from mla_dispatch.runtime.deciding import Request, decide_request
+from mla_dispatch.runtime.planner import Request, decide_request
 from tests.conformance.rules import DEVICE, Shape
 from tests.runtime.steps import make_plan
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.inputs import codec
+from mla_dispatch.inputs import convert
 from tests.conformance import data
 from tests.conformance.rules import DEVICE, Shape
 from tests.conformance.verdicts import expected_kv_rows
@@ -16,7 +16,7 @@ def expected_bytes(values):
 
 @pytest.mark.parametrize("size", [(5, 16, 576), (5, 16, 1, 576), (70, 512)])
 def test_bf16_in_several_pieces(size, monkeypatch):
-    monkeypatch.setattr(codec, "CONVERT_ROWS", 32)
+    monkeypatch.setattr(convert, "CONVERT_ROWS", 32)
     source = data.randn(*size)
     source[0] = 0
     assert md.to_fp8_ds_mla(source).equal(expected_bytes(source))

@@ -1,5 +1,5 @@
-from mla_dispatch.backends.interface import Binding
-from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.probing.gpu import read_gpu
 
 SM120_SHARED_MEMORY = 101376

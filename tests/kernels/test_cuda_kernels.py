@@ -4,14 +4,14 @@ from itertools import product
 
 import pytest
 import torch
+from mla_dispatch.inputs.codec import encode_kv
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.backends.interface import bind
 from mla_dispatch.formats import CACHE_FORMATS
-from mla_dispatch.inputs.codec import encode_kv
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
+from mla_dispatch.runtime.executor import bind
 from tests.kernels.bindings import SM120_SHARED_MEMORY, binding_for
 
 pytestmark = pytest.mark.gpu

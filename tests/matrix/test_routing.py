@@ -14,7 +14,7 @@ from mla_dispatch.matrix.support import architectures, every_rule
 from mla_dispatch.probing.environment import Environment, Library, Toolchain
 from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from mla_dispatch.runtime.planner import Request, decide_request, require_served
 
 MATRIX = load_matrix(default_path())
 ARCHITECTURES = [pytest.param(sm, marks=pytest.mark.sm(sm), id=f"sm{sm}") for sm in architectures(MATRIX)]

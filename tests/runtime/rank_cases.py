@@ -56,8 +56,8 @@ def main(folder):
     }
     results = {name: outcome(**options[rank]) for name, options in cases.items()}
 
-    probe = md.runtime.planning.probe_without
-    with mock.patch("mla_dispatch.runtime.planning.probe_without", side_effect=[probe, OSError("no driver")][rank]):
+    probe = md.runtime.planner.probe_without
+    with mock.patch("mla_dispatch.runtime.planner.probe_without", side_effect=[probe, OSError("no driver")][rank]):
         results["probing fails"] = outcome()
     for name, capturable in {"one captures": rank == 0, "both capture": True}.items():
         with mock.patch("mla_dispatch.matrix.decision.Decision.cudagraph", capturable):

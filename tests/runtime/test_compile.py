@@ -36,9 +36,9 @@ def test_inductor_writes_the_cache_in_place(shape, monkeypatch):
     def ragged_step(plan, cache, batch, *inputs):
         return run_step(plan, cache, md.Batch.ragged(batch.block_table, batch.seq_lens, [2, 1, 4]), *inputs)
 
-    def spy(self, kv, index, *rest):
-        written.append((kv.data_ptr(), index.data_ptr()))
-        write(self, kv, index, *rest)
+    def spy(self, args):
+        written.append((args.kv.data_ptr(), args.index.data_ptr()))
+        write(self, args)
 
     step, written, write = Step(make_plan(shape), new=[2, 1, 4], shape=shape), [], Executor.write
     monkeypatch.setattr(Executor, "write", spy)

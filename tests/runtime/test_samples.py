@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.backends.interface import Binding, bind
-from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.matrix.names import ROUTES
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.samples import Call
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.problem import CacheTraits, Problem
-from mla_dispatch.runtime.samples import Call, Sample
+from mla_dispatch.runtime.executor import bind
+from mla_dispatch.runtime.trial import run_sample
 
 CPU = torch.device("cpu")
 SPEC = md.ModelSpec(num_heads=4, index_heads=8, topk=48, softmax_scale=0.1)
@@ -21,7 +23,7 @@ WRAPPED = replace(PLAIN, spec=replace(SPEC, rope_dim=0), traits=CacheTraits("arb
 
 def error_of(problem, route, spoil=lambda kernel: kernel):
     kernel = bind(f"torch.{ROUTES[route][0]}", Binding(problem, CPU, None, None, Workspace(CPU), False))
-    return Sample(problem, CPU, Call(route, tokens=6, context=133)).run(spoil(kernel))()
+    return run_sample(problem, CPU, Call(route, tokens=6, context=133), spoil(kernel))()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -45,26 +47,26 @@ def test_the_callers_defaults_change_nothing():
 
 
 def writes_padding_to_slot_zero(kernel):
-    return lambda *arguments: kernel(*arguments[:-1], arguments[-1].clamp(min=0))
+    return lambda args: kernel(replace(args, slots=args.slots.clamp(min=0)))
 
 
 def ignores_the_sign_of_weights(kernel):
-    return lambda index, q, weights, *rest: kernel(index, q, weights.abs(), *rest)
+    return lambda args: kernel(replace(args, weights=args.weights.abs()))
 
 
 def picks_the_worst(kernel):
-    return lambda scores, *rest: kernel(-scores, *rest)
+    return lambda args: kernel(replace(args, scores=-args.scores))
 
 
 def gives_lse_in_base_two(kernel):
-    return lambda *arguments: (kernel(*arguments)[0], kernel(*arguments)[1] / math.log(2))
+    return lambda args: (kernel(args)[0], kernel(args)[1] / math.log(2))
 
 
 def keeps_only_exponents(kernel):
-    def run(kv, *rest):
-        kv = kv.clone()
+    def run(args):
+        kv = args.kv.clone()
         kv[..., 512:528].view(torch.int32).bitwise_and_(0x7F800000)
-        return kernel(kv, *rest)
+        return kernel(replace(args, kv=kv))
 
     return run
 

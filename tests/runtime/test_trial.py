@@ -6,16 +6,17 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.backends.interface import Binding, bind
 from mla_dispatch.errors import NoKernelError
 from mla_dispatch.matrix.names import OPS
 from mla_dispatch.matrix.options import Options
+from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Library, Verdict
 from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.probing.verdicts import load_verdicts
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime import routing, trial
-from mla_dispatch.runtime.deciding import Request, decide_request, require_served
+from mla_dispatch.runtime import executor, trial
+from mla_dispatch.runtime.executor import bind
+from mla_dispatch.runtime.planner import Request, decide_request, require_served
 
 SPEC = md.ModelSpec(num_heads=8, index_heads=32, topk=64, softmax_scale=0.1)
 REQUEST = Request(SPEC, Options(), "fp8", max_tokens=8, max_context=256)
@@ -145,7 +146,7 @@ def test_planning_on_a_gpu_replaces_a_kernel_that_fails(monkeypatch):
             return lambda *arguments: 1 / 0
         return bind(kernel, binding)
 
-    monkeypatch.setattr(routing, "bind", attend_is_broken)
+    monkeypatch.setattr(executor, "bind", attend_is_broken)
     state = torch.cuda.get_rng_state()
     plan = md.plan(SPEC, "fp8", device="cuda", max_tokens=8, max_context=256)
     assert torch.equal(state, torch.cuda.get_rng_state())

@@ -9,7 +9,7 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch.matrix.names import OPS, VENDORS
-from mla_dispatch.runtime import routing
+from mla_dispatch.runtime import executor
 from tests.conformance import data
 from tests.conformance.rules import BASE, Shape
 from tests.runtime.steps import make_plan
@@ -38,30 +38,30 @@ def test_warmup_reaches_every_kind_of_call_and_no_real_cache(monkeypatch):
     calls = {op: [] for op in OPS}
 
     def recorder(kernel, binding):
-        def record(*arguments):
+        def record(args):
             if binding.problem.traits.strided_pages:
-                calls[op].append(arguments)
+                calls[op].append(args)
             if op == "scores":
-                return torch.zeros(len(arguments[1]), 64, device=binding.device)
-            return arguments[1], None
+                return torch.zeros(len(args.q), 64, device=binding.device)
+            return None, None
 
         op = kernel.partition(".")[2]
         return record
 
     plan, shape = make_plan(max_tokens=20, backends=dict.fromkeys(OPS, "triton")), Shape(strided=True)
     cache = data.poisoned_cache(plan, shape, 3)
-    monkeypatch.setattr(routing, "bind", recorder)
-    for executor in plan._executors.values():
-        executor.kernels = routing.Kernels(executor.kernels.decision, plan.device, plan._workspace)
+    monkeypatch.setattr(executor, "bind", recorder)
+    for traits, bound in plan._executors.items():
+        plan._executors[traits] = executor.Executor(bound.decision, plan.device, plan._workspace, 1 << 20)
     plan.warmup(max_next_n=3)
 
     counts = {1, 2, 3, 4, 5, 8, 9, 16, 17, 20}
-    assert {(len(q), lse) for _, q, _, _, lse in calls["attend"]} == {(n, lse) for n in counts for lse in (0, 1)}
-    assert {call[-1].dtype for call in calls["write"]} == {torch.int32, torch.int64}
-    kinds = {(batch.next_n, q.dtype) for _, q, _, batch, _ in calls["scores"]}
+    assert {(len(call.q), call.want_lse) for call in calls["attend"]} == {(n, lse) for n in counts for lse in (0, 1)}
+    assert {call.slots.dtype for call in calls["write"]} == {torch.int32, torch.int64}
+    kinds = {(call.batch.next_n, call.q.dtype) for call in calls["scores"]}
     assert kinds == {(next_n, dtype) for next_n in range(4) for dtype in (torch.bfloat16, data.E4M3)}
-    assert {kv.stride() for kv, *_ in calls["attend"]} == {cache.kv.stride()}
-    assert all(kv.data_ptr() != cache.kv.data_ptr() for kv, *_ in calls["attend"])
+    assert {kv.stride() for kv in (call.kv for call in calls["attend"])} == {cache.kv.stride()}
+    assert all(kv.data_ptr() != cache.kv.data_ptr() for kv in (call.kv for call in calls["attend"]))
 
 
 def test_max_next_n_must_be_positive():

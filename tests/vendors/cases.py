@@ -5,7 +5,7 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.inputs import codec
+from mla_dispatch.formats.index import quantize_index_fp4
 
 NAN_BYTE = 0xFF
 GARBAGE_PAGES = (2**31 - 1, -7)
@@ -92,7 +92,7 @@ def index_query(plan, tokens):
     spec = plan.spec
     q = randn(plan, tokens, spec.index_heads, spec.index_dim)
     if plan.index_format == "fp4":  # values that e2m1 and e4m3 both hold, so that the reference sees the same query
-        packed, exponents = codec.quantize_index_fp4(q)
+        packed, exponents = quantize_index_fp4(q)
         codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()
         values = torch.tensor(reference.E2M1_VALUES, device=plan.device)[codes]
         q = (values * 2.0 ** (exponents.float() - 127).repeat_interleave(32, -1)).bfloat16()

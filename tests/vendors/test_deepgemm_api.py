@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from mla_dispatch.backends.deepgemm_api import DeepGemm
-from mla_dispatch.backends.interface import Binding
+from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Environment, Library
 from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.problem import Problem

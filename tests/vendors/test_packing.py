@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mla_dispatch.backends.interface import Binding
 from mla_dispatch.backends.packing import Packer, TritonPacker, slot_cleaner
-from mla_dispatch.backends.workspace import Workspace
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.problem import Problem
 from tests.vendors.cases import spec_of
 

@@ -19,7 +19,7 @@ from mla_dispatch.integrations import vllm
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe_without, with_idle_gpus_noted
 from mla_dispatch.probing.supposing import parse_architecture, suppose
-from mla_dispatch.runtime.deciding import decide_request
+from mla_dispatch.runtime.planner import decide_request
 
 EXIT_NOT_READY = 1
 VERIFY_SECONDS = 300  # a vendor's first call may compile for minutes

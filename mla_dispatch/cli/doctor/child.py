@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from mla_dispatch.backends.workspace import Workspace
 from mla_dispatch.matrix.decision import Candidate, Decision
-from mla_dispatch.runtime.routing import bind_candidate
-from mla_dispatch.runtime.samples import Call, Sample
-from mla_dispatch.runtime.trial import describe_error, is_out_of_memory, synchronize
+from mla_dispatch.ops.samples import Call
+from mla_dispatch.ops.workspace import Workspace
+from mla_dispatch.runtime.executor import bind_candidate
+from mla_dispatch.runtime.trial import describe_error, is_out_of_memory, run_sample, synchronize
 
 GRACE_SECONDS = 30
 
@@ -54,7 +54,7 @@ def examine(job: Job) -> Answer:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             kernel = bind_candidate(job.decision, job.candidate, device, Workspace(device))
             for call in job.calls:
-                measure = Sample(job.decision.problem, device, call).run(kernel)
+                measure = run_sample(job.decision.problem, device, call, kernel)
                 synchronize(device)
                 worst = max(worst, measure())
                 if worst > job.max_error:

@@ -15,7 +15,7 @@ from mla_dispatch.matrix.options import Options
 from mla_dispatch.model_config import heads_per_rank
 from mla_dispatch.probing.environment import Record
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.deciding import Request
+from mla_dispatch.runtime.planner import Request
 from mla_dispatch.spec import ModelSpec
 
 SHAPE_OPTIONS = ("kv_cache_dtype", "index_cache_dtype", "page_size", "deterministic")
@@ -49,11 +49,11 @@ class Question(Record):
             replace(options, disabled=self.disabled),
             self.kv_cache_dtype,
             self.index_cache_dtype,
-            self.page_size,
-            self.max_tokens,
-            self.max_context,
-            self.deterministic,
             matrix,
+            page_size=self.page_size,
+            max_tokens=self.max_tokens,
+            max_context=self.max_context,
+            deterministic=self.deterministic,
         )
 
     def has_shape_of(self, other: "Question") -> bool:

@@ -17,7 +17,7 @@ from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.probing.environment import Environment, Record, require_version
-from mla_dispatch.runtime.deciding import Request, tuning_for
+from mla_dispatch.runtime.planner import Request, tuning_for
 from mla_dispatch.runtime.trial import shape_of
 
 REPORT_VERSION = 1

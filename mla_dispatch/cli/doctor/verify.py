@@ -11,11 +11,11 @@ from mla_dispatch.cli.doctor.child import Job
 from mla_dispatch.cli.doctor.supervisor import Supervisor
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.names import ROUTES
+from mla_dispatch.ops.samples import Call
 from mla_dispatch.probing.environment import Environment, Verdict
 from mla_dispatch.probing.verdicts import store_verdict
 from mla_dispatch.problem import CacheTraits
-from mla_dispatch.runtime.deciding import Request, decide_request
-from mla_dispatch.runtime.samples import Call
+from mla_dispatch.runtime.planner import Request, decide_request
 from mla_dispatch.runtime.trial import GLUE_BACKEND, PREFILL_TOKENS, nearest_call, shape_of
 
 GPU_TOKENS = (4, PREFILL_TOKENS)

@@ -14,6 +14,7 @@ from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaRMSNor
 
 from mla_dispatch.integrations.transformers.projections import Projected, project
 from mla_dispatch.integrations.transformers.rotation import Rotations
+from mla_dispatch.streams import raw_stream
 
 MOST_TOKENS = 64  # above this the GPU is busy for longer than the launches take
 EAGER_STEPS = 2  # a capture costs a few steps, so it waits until a batch size has lasted
@@ -69,7 +70,7 @@ def _key(module: Any, hidden: Tensor, keys: Tensor) -> list[object] | None:
     device = hidden.device
     if device.type != "cuda" or hidden.shape[0] > MOST_TOKENS or torch.is_autocast_enabled("cuda"):
         return None
-    if torch._C._cuda_getCurrentRawStream(device.index):  # only the default stream orders all uses of the buffers
+    if raw_stream(device.index):  # only the default stream orders all uses of the buffers
         return None
     key: list[object] = [hidden.shape, hidden.dtype, keys.data_ptr()]
     children = module._modules

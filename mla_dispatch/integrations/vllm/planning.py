@@ -14,7 +14,7 @@ from mla_dispatch.formats import FP8_DS_MLA, Scales
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.runtime.plan import Plan
-from mla_dispatch.runtime.planning import plan as make_plan
+from mla_dispatch.runtime.planner import plan as make_plan
 from mla_dispatch.spec import ModelSpec
 
 PAGE_SIZE = 64

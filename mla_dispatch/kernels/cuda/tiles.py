@@ -70,7 +70,7 @@ def attend_slim_tilings(problem: Problem) -> list[Tiling]:
     keys, num_heads = 64, problem.spec.num_heads
     layout = problem.kv_layout
     # Of 128 bytes a head: the weights, and the query that an FP8 block keeps.
-    panels = SLIM_STAGES * layout.tiles + problem.spec.head_dim // 64 if layout.quantized else SLIM_STAGES
+    panels = SLIM_STAGES * layout.latent_dim // 128 + problem.spec.head_dim // 64 if layout.quantized else SLIM_STAGES
     tile_bytes = _tile_bytes(problem, keys) if layout.quantized else keys * layout.row_bytes
     for heads, most_groups in SLIM_HEADS[layout.quantized].items():
         shared_bytes = SLIM_STAGES * tile_bytes + panels * heads * 128 + 4096

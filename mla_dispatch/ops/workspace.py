@@ -4,6 +4,8 @@ import threading
 
 import torch
 
+from mla_dispatch.streams import raw_stream
+
 
 class Workspace:
     """Buffers that are made at plan time and never move, so a captured graph may point into them.
@@ -32,7 +34,7 @@ class Workspace:
     def __enter__(self) -> None:
         self._lock.acquire()
         index = self._device.index
-        if index is not None and torch._C._cuda_getCurrentRawStream(index) != self._raw_stream:
+        if index is not None and raw_stream(index) != self._raw_stream:
             try:
                 self._follow_stream()
             except BaseException:

@@ -1,0 +1,16 @@
+"""The byte layout of every cache: a class for each."""
+
+from mla_dispatch.formats.base import IndexLayout, KVLayout
+from mla_dispatch.formats.bf16 import Bf16
+from mla_dispatch.formats.fp8_ds_mla import Fp8DsMla
+from mla_dispatch.formats.index import IndexFp4, IndexFp8
+
+KV_LAYOUTS: dict[str, type[KVLayout]] = {Fp8DsMla.name: Fp8DsMla, Bf16.name: Bf16}
+INDEX_LAYOUTS: dict[str, type[IndexLayout]] = {IndexFp8.name: IndexFp8, IndexFp4.name: IndexFp4}
+
+# SHIM
+from mla_dispatch.facts import *  # noqa
+from mla_dispatch.formats.base import PADDED_ROPE_DIM, VECTOR_BYTES  # noqa
+from mla_dispatch.formats.fp8_ds_mla import LATENT_MIN_SCALE, LATENT_TILE  # noqa
+from mla_dispatch.formats.index import E2M1_MAX, FP4_GROUP, INDEX_MIN_AMAX  # noqa
+from mla_dispatch.formats.scaling import E4M3_MAX  # noqa
