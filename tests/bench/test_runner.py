@@ -21,7 +21,7 @@ SHAPE = {"requests": 2, "context": 300}
 
 def measure(device, suite, shape=SHAPE):
     """On the torch backend, which is the one that these tests sabotage."""
-    options = Options.from_args(disable="flashmla,flashinfer,deepgemm,cuda,triton")
+    options = Options.from_arguments(disable="flashmla,flashinfer,deepgemm,cuda,triton")
     request = Request(md.ModelSpec(4, 4, 64, 0.1), options, "fp8", max_context=512)
     runner = Runner(request, device, md.probe(device), Settings(repeats=1))
     return runner.measure(Cell(suite=suite, shape=shape))
