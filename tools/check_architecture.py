@@ -7,54 +7,69 @@ import argparse
 import functools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.kernels import catalog
+from mla_dispatch.kernels.cuda import build
 from mla_dispatch.matrix.loading import default_path, load_matrix
 from mla_dispatch.matrix.schema import Matrix
 from mla_dispatch.matrix.support import every_rule
+from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.probing.supposing import CARDS, parse_architecture
 
 ROOT = Path(__file__).parent.parent
-OUR_BACKENDS = ("cuda", "triton")
 TESTS = ("tests/matrix/test_routing.py", "tests/environments", "tests/contract")
 
 
-def shared_memory(sm: int) -> int:
-    return CARDS[sm][2]
+def card(sm: int) -> Gpu:
+    name, sm_count, shared_memory = CARDS[sm]
+    return Gpu(name=name, sm=sm, sm_count=sm_count, shared_memory=shared_memory)
 
 
 @functools.cache
-def catalog(sm: int) -> list[Variant]:
-    modules = (import_module(f"mla_dispatch.kernels.{backend}.catalog") for backend in OUR_BACKENDS)
-    return [variant for module in modules for variant in module.variants(sm, shared_memory(sm))]
+def programs(sm: int) -> list[tuple[str, Any]]:
+    return list(dict.fromkeys((kernel, variant.program) for kernel, variant in catalog.variants(card(sm))))
 
 
-def uncompiled_rules(matrix: Matrix, sm: int, variants: Sequence[Variant]) -> Iterator[str]:
+def uncompiled_rules(matrix: Matrix, sm: int, kernels: Collection[str]) -> Iterator[str]:
     """Rules that claim, or ought to get, a compilation that this job would not make."""
-    kernels = {variant.kernel for variant in variants}
     for _, rule in every_rule(matrix):
-        ours = rule.backend in OUR_BACKENDS and rule.reaches(sm)
+        ours = rule.backend in catalog.OUR_BACKENDS and rule.reaches(sm)
         if (ours or rule.checked_on(sm) == "compiled") and rule.kernel not in kernels:
             yield f"rule {rule.id} is marked {rule.checked_on(sm)} on SM{sm}, and no catalog compiles {rule.kernel}"
 
 
-def compile_variant(variant: Variant, limit: int) -> tuple[bool, str]:
-    label = f"{variant.kernel} {variant.name}"
+def compile_cuda(program: build.Program, sm: int) -> tuple[int, int]:
+    """The bytes of shared memory, which the kernel asserts to be enough, and those of spilled registers."""
+    log = build.compile_program(program, sm, b"-no-cache").log.decode()
+    return program.shared_bytes, max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+def compile_triton(program: Any, sm: int) -> tuple[int, int]:
+    from mla_dispatch.kernels.triton.launch import compile_program
+
+    return int(compile_program(program, sm).metadata.shared), 0
+
+
+def check_program(kernel: str, program: Any, gpu: Gpu) -> tuple[bool, str]:
+    label, compile_for = f"{kernel} {program.name}", compile_cuda if kernel.startswith("cuda.") else compile_triton
     try:
-        needed = variant.compile()
+        needed, spilled = compile_for(program, gpu.sm)
     except Exception as error:  # each compiler has its own types; the other variants still get their turn
         return False, f"{label}: {type(error).__name__}: {error}"
-    return needed <= limit, f"{label}: {needed:,} of {limit:,} bytes of shared memory"
+    if spilled:
+        return False, f"{label}: spills {spilled} bytes of registers"
+    return needed <= gpu.shared_memory, f"{label}: {needed:,} of {gpu.shared_memory:,} bytes of shared memory"
 
 
 def _compile_entry(sm: int, position: int) -> tuple[bool, str]:
-    return compile_variant(catalog(sm)[position], shared_memory(sm))
+    return check_program(*programs(sm)[position], card(sm))
 
 
 def _run_tests(sm: int) -> tuple[bool, str]:
@@ -68,20 +83,22 @@ def main() -> int:
     parser.add_argument("sm", type=parse_architecture, choices=sorted(CARDS))
     parser.add_argument("--processes", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--compile-only", action="store_true", help="leave out the tests")
+    parser.add_argument("--kernel", default="", help="only the kernels whose name starts so, such as cuda.attend")
     args = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)  # the interpreter compiles nothing
 
-    variants = catalog(args.sm)
-    failures = list(uncompiled_rules(load_matrix(default_path()), args.sm, variants))
+    variants = programs(args.sm)
+    failures = list(uncompiled_rules(load_matrix(default_path()), args.sm, {kernel for kernel, _ in variants}))
+    wanted = [position for position, (kernel, _) in enumerate(variants) if kernel.startswith(args.kernel)]
     with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
         tasks = [] if args.compile_only else [pool.submit(_run_tests, args.sm)]
-        tasks += [pool.submit(_compile_entry, args.sm, position) for position in range(len(variants))]
+        tasks += [pool.submit(_compile_entry, args.sm, position) for position in wanted]
         for task in tasks:
             passed, report = task.result()
             print("ok    " if passed else "FAILED", report, flush=True)
             if not passed:
                 failures.append(report.partition("\n")[0])
-    print(f"SM{args.sm}: {len(variants)} kernel variants, {len(failures)} failures", *failures, sep="\n  ")
+    print(f"SM{args.sm}: {len(wanted)} kernel variants, {len(failures)} failures", *failures, sep="\n  ")
     return 1 if failures else 0
 
 

@@ -122,7 +122,7 @@ class _Scorer:
 def _fp8_quantizer(binding: Binding) -> Callable[[Tensor, Tensor], tuple[Query, Tensor]]:
     quantize: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = torch_ops.quantize_query
     if binding.use_triton:
-        from mla_dispatch.backends.triton_ops import query_quantizer
+        from mla_dispatch.kernels.triton.scores import query_quantizer
 
         quantize = query_quantizer(binding)
 

@@ -51,7 +51,7 @@ def slot_cleaner(binding: Binding, width: int) -> Callable[[Tensor, Tensor], Ten
 
     def in_triton(kv: Tensor, slots: Tensor) -> Tensor:
         out = slots.new_empty((len(slots), width))
-        clean(len(slots), blocks, slots, out, _capacity(kv))
+        clean(len(slots), blocks, given=slots, out=out, capacity=_capacity(kv))
         return out
 
     return in_triton
@@ -100,10 +100,12 @@ class TritonPacker(Packer):
     def pack(self, kv: Tensor, slots: Tensor) -> Packed:
         tokens = len(slots)
         packed, counts, lengths = (slots.new_empty(shape) for shape in ((tokens, self._width), tokens, tokens))
-        self._pack(tokens, 1, slots, packed, counts, lengths, kv, self._saved, _capacity(kv))
+        results = {"out": packed, "counts": counts, "lengths": lengths, "saved": self._saved}
+        self._pack(tokens, 1, given=slots, first_row=kv, capacity=_capacity(kv), **results)
         return Packed(packed, counts, lengths, self._saved)
 
     def finish(self, kv: Tensor, packed: Packed, out: Tensor, lse: Tensor | None) -> None:
         tokens, heads, _ = out.shape
         lse, lse_heads = (self._saved.view(torch.float32), 0) if lse is None else (lse, heads)
-        self._finish(tokens, 1, out, lse, packed.counts, kv, packed.saved, heads, lse_heads)
+        results = {"out": out, "lse": lse, "heads": heads, "lse_heads": lse_heads}
+        self._finish(tokens, 1, counts=packed.counts, first_row=kv, saved=packed.saved, **results)

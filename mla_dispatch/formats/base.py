@@ -73,10 +73,6 @@ class KVLayout(Layout):
     def element_bytes(self) -> int:
         return self.dtype.itemsize
 
-    @property
-    def quantized(self) -> bool:  # SHIM
-        return self.free_scales
-
     @abstractmethod
     def encode(self, latent: Tensor, rope: Tensor) -> Regions:
         """[T, latent_dim] and [T, n] -> each region's rows, in the cache's dtype."""

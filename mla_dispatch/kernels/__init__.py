@@ -1,1 +1,1 @@
-"""Our own kernels. Tile choices are data, kept apart from the kernels."""
+"""Our own kernels. Each has one host module, with its arguments, tiling, `variants` and `bind`."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mla_dispatch.errors import CaptureError
 from mla_dispatch.facts import ROUTES
+from mla_dispatch.kernels import catalog
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.ops import attend, scores
 from mla_dispatch.ops.attend import AttendArgs
@@ -25,12 +26,9 @@ GLUE_BACKEND = "triton"
 
 def bind(kernel: str, binding: Binding) -> Kernel:
     backend, _, name = kernel.partition(".")
-    bound = getattr(import_module(f"mla_dispatch.backends.{backend}_ops"), name)(binding)
-    return (
-        (lambda args: bound(*(getattr(args, name) for name in args.__slots__)))
-        if backend in ("cuda", "triton")
-        else bound
-    )  # SHIM
+    if backend in catalog.OUR_BACKENDS:
+        return catalog.host_module(kernel).bind(binding)
+    return getattr(import_module(f"mla_dispatch.backends.{backend}_ops"), name)(binding)
 
 
 def may_use_triton(decision: Decision) -> bool:

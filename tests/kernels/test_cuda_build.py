@@ -8,9 +8,12 @@ from mla_dispatch.problem import Problem
 
 pytest.importorskip("cuda.bindings", reason="the cuda extra is not installed")
 
-from mla_dispatch.kernels.cuda import build, score_tiles, splits, tiles
+from mla_dispatch.kernels.cuda import build
+from mla_dispatch.kernels.cuda.common import attention
+from mla_dispatch.kernels.cuda.portable import merge, top_k
+from mla_dispatch.kernels.cuda.sm90 import attend_slim, attend_wide, scores
 
-PROGRAM = tiles.top_k_program(Problem(md.ModelSpec(16, 64, 64, 0.1), "bf16"))
+PROGRAM = top_k.program(Problem(md.ModelSpec(16, 64, 64, 0.1), "bf16"))
 
 
 def test_a_damaged_cubin_is_built_again(tmp_path, monkeypatch):
@@ -34,7 +37,7 @@ def test_too_little_shared_memory_does_not_compile():
     ("clusters", "pieces", "expected"), [(1, 16, 8), (1, 4, 4), (1, 0, 1), (46, 16, 4), (999, 16, 1)]
 )
 def test_clusters_grow_only_while_all_run_at_once(clusters, pieces, expected):
-    assert tiles.cluster_size(clusters, pieces, {1: 396, 2: 198, 4: 92, 8: 45, 16: 0}) == expected
+    assert top_k.cluster_size(clusters, pieces, {1: 396, 2: 198, 4: 92, 8: 45, 16: 0}) == expected
 
 
 def fp8_problem(heads):
@@ -46,9 +49,9 @@ def fp8_problem(heads):
     [(1, 32, 32), (8, 16, 16), (32, 4, 4), (80, 1, 3), (128, 1, 1), (160, 2, 2), (4096, 1, 1)],
 )
 def test_rows_are_split_only_while_that_fills_the_gpu_better(tokens, slim, wide):
-    assert splits.count_splits(tokens, 16, 2048, tiles.attend_slim_tilings(fp8_problem(16))[-1], 132) == slim
-    assert splits.count_splits(tokens, 64, 2048, tiles.attend_wide_tiling(fp8_problem(64)), 132) == wide
-    assert splits.count_splits(tokens, 64, 64, tiles.attend_wide_tiling(fp8_problem(64)), 132) == 1
+    assert attention.count_splits(tokens, 16, 2048, attend_slim.tilings(fp8_problem(16))[-1], 132) == slim
+    assert attention.count_splits(tokens, 64, 2048, attend_wide.tiling(fp8_problem(64)), 132) == wide
+    assert attention.count_splits(tokens, 64, 64, attend_wide.tiling(fp8_problem(64)), 132) == 1
 
 
 @pytest.mark.parametrize(
@@ -57,25 +60,25 @@ def test_rows_are_split_only_while_that_fills_the_gpu_better(tokens, slim, wide)
 )
 def test_the_last_slim_block_takes_any_batch(heads, fp8, bf16):
     for cache_format, expected in (("fp8_ds_mla", fp8), ("bf16", bf16)):
-        tilings = tiles.attend_slim_tilings(replace(fp8_problem(heads), cache_format=cache_format))
+        tilings = attend_slim.tilings(replace(fp8_problem(heads), cache_format=cache_format))
         assert [tiling.heads for tiling in tilings] == expected
         assert tilings[-1].most_groups == math.inf
 
 
 def test_the_merge_has_a_thread_for_every_part():
-    for count in range(2, splits.MOST_SPLITS + 1):
+    for count in range(2, merge.MOST_SPLITS + 1):
         for rows in (1, 13, 4000):
-            program, blocks, lanes = splits.plan_merge(rows, count, 132)
+            program, blocks, lanes = merge.plan_merge(rows, count, 132)
             assert lanes in (1, 2, 4)
-            assert lanes * splits.MOST_PARTS_EACH >= count
-            assert 0 <= blocks * program.threads - rows * splits.ROW_CHUNKS * lanes < program.threads
+            assert lanes * merge.MOST_PARTS_EACH >= count
+            assert 0 <= blocks * program.threads - rows * merge.ROW_CHUNKS * lanes < program.threads
 
 
 @pytest.mark.parametrize(("next_n", "expected"), [(0, [0]), (1, [1]), (3, [1, 3]), (4, [1, 2, 4]), (6, [1, 2, 3, 0])])
 def test_draft_tokens_are_cut_into_even_groups_where_they_can_be(next_n, expected):
-    assert score_tiles.group_sizes(next_n) == expected
+    assert scores.group_sizes(next_n) == expected
 
 
 def test_resident_clusters_are_counted_without_sharing_sms():
-    assert tiles.one_block_per_sm({1: 264, 2: 132, 16: 14}, 132) == {1: 132, 2: 66, 16: 7}
-    assert tiles.one_block_per_sm({1: 188, 8: 22, 16: 0}, 188) == {1: 188, 8: 22, 16: 0}
+    assert top_k.one_block_per_sm({1: 264, 2: 132, 16: 14}, 132) == {1: 132, 2: 66, 16: 7}
+    assert top_k.one_block_per_sm({1: 188, 8: 22, 16: 0}, 188) == {1: 188, 8: 22, 16: 0}

@@ -4,11 +4,12 @@ from itertools import product
 
 import pytest
 import torch
-from mla_dispatch.inputs.codec import encode_kv
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.formats import CACHE_FORMATS
+from mla_dispatch.facts import CACHE_FORMATS
+from mla_dispatch.ops.attend import AttendArgs
+from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.executor import bind
@@ -35,7 +36,7 @@ def _every_cluster_size(request, monkeypatch):
             pytest.skip(f"this GPU has no clusters of {request.param}")
         return request.param
 
-    monkeypatch.setattr("mla_dispatch.kernels.cuda.tiles.cluster_size", forced)
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.portable.top_k.cluster_size", forced)
 
 
 @pytest.fixture(params=[1, 2, 3, 8, 11, 17, 32], ids="splits{}".format)
@@ -43,7 +44,7 @@ def _every_split(request, monkeypatch):
     def forced(tokens, heads, topk, tiling, resident):
         return min(request.param, -(-topk // tiling.keys))
 
-    monkeypatch.setattr("mla_dispatch.kernels.cuda.splits.count_splits", forced)
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.common.attention.count_splits", forced)
 
 
 @pytest.fixture(autouse=True)
@@ -54,11 +55,11 @@ def _seed():
 def random_cache(problem, device, gain=1.0):
     latent = (torch.randn(SLOTS, 512, device=device) * gain).bfloat16()
     rope = torch.randn(SLOTS, problem.spec.rope_dim, device=device)
-    return encode_kv(problem.kv_layout, latent, rope).view(SLOTS // 64, 64, -1)
+    return problem.kv_layout.encode(latent, rope)[0].view(SLOTS // 64, 64, -1)
 
 
 def assert_attends(run, kv, q, slots):
-    assert_close_to_reference(*run(kv, q, slots, None, True), kv, q, slots)
+    assert_close_to_reference(*run(AttendArgs(kv, q, slots, want_lse=True)), kv, q, slots)
 
 
 def assert_close_to_reference(out, lse, kv, q, slots):
@@ -105,10 +106,10 @@ def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads, cache_format
     slots[torch.arange(320, device=device) >= torch.randint(-60, 500, (tokens, 1), device=device)] = -1
     slots[::7, 5] = 0  # a NaN row, which must stay in its own token
     run, healthy = kernel_for("attend_slim", problem, device), torch.arange(tokens, device=device) % 7 > 0
-    out, lse = run(kv, q, slots, None, True)
+    out, lse = run(AttendArgs(kv, q, slots, want_lse=True))
     assert out[~healthy].isnan().all()
     assert_close_to_reference(out[healthy], lse[healthy], kv, q[healthy], slots[healthy])
-    assert torch.equal(run(kv, q, slots, None, False)[0][healthy], out[healthy])
+    assert torch.equal(run(AttendArgs(kv, q, slots, want_lse=False))[0][healthy], out[healthy])
 
 
 @pytest.mark.usefixtures("_every_split")
@@ -165,9 +166,9 @@ def test_attend_gives_the_same_bits_wherever_the_pages_lie(device, cache_format,
     moved = torch.randperm(len(kv), device=device)
     moved_slots = moved.argsort()[slots // page_size] * page_size + slots % page_size
     run = kernel_for("attend_slim", problem, device)
-    first = run(kv, q, slots.int(), None, True)
+    first = run(AttendArgs(kv, q, slots.int(), want_lse=True))
     assert_close_to_reference(*first, kv, q, slots)
-    assert all(map(torch.equal, first, run(kv[moved], q, moved_slots.int(), None, True)))
+    assert all(map(torch.equal, first, run(AttendArgs(kv[moved], q, moved_slots.int(), want_lse=True))))
 
 
 @pytest.mark.parametrize("stride", [1, 2, 8])
@@ -203,7 +204,7 @@ def test_top_k(device, topk, deterministic):
     for kind, shape in SCORES.items():
         scores = shape(torch.randn(len(lengths), 131073, device=device))  # an odd stride misaligns the rows
         slots = torch.full((len(lengths), topk), -7, dtype=torch.int32, device=device)
-        run(scores, batch, slots)
+        run(TopKArgs(scores, batch, slots))
         for row, length in enumerate(lengths):
             seen = scores[row, : max(length, 0)].cpu()
             assert reference.is_exact_top_k(seen, table[row].cpu(), 64, slots[row].cpu()), (kind, length)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from mla_dispatch import reference
-from mla_dispatch.backends import interface, torch_ops
-from mla_dispatch.inputs import codec
+from mla_dispatch.backends import torch_ops
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.ops.scores import ScoresArgs
+from mla_dispatch.runtime import executor
 
 UNTOUCHED = 12345.0
 
@@ -22,7 +23,7 @@ def indexer(request, bind):
             pytest.importorskip("triton")
         elif gpu.sm != 90 or gpu.shared_memory < 200_000 or problem.spec.index_heads > 64 or problem.page_size % 16:
             pytest.skip("the CUDA indexer needs SM90, at most 64 heads and pages of a multiple of 16")
-        return binding, interface.bind(f"{request.param}.scores", binding)
+        return binding, executor.bind(f"{request.param}.scores", binding)
 
     return make
 
@@ -39,9 +40,7 @@ def paged_keys(problem, lengths, device):
         if length > 0:
             positions = torch.arange(length, device=device)
             keys = torch.randn(length, 128, device=device) * torch.rand(length, 1, device=device) * 9
-            for region, rows in zip(
-                codec.split_index_pages(layout, index), codec.encode_index(layout, keys), strict=True
-            ):
+            for region, rows in zip(layout.regions(index), layout.encode(keys), strict=True):
                 region[pages[positions // page_size], positions % page_size] = rows
     return index, table
 
@@ -63,7 +62,7 @@ def check(binding, run, lengths, new_tokens, e4m3=False, chunk=None):
     frame = torch.full((batch.num_tokens + 4, -(-width // 4) * 4 + 4), UNTOUCHED, device=device)
     out = frame[: batch.num_tokens, :width]
     for tokens, piece in batch.chunks(chunk or batch.num_tokens):
-        run(index, q[tokens].clone(), weights[tokens].clone(), piece, out[tokens])
+        run(ScoresArgs(index, q[tokens].clone(), weights[tokens].clone(), piece, out[tokens]))
     for token, (request, visible) in enumerate(reference.visible_lengths(lengths, new_tokens)):
         if visible:
             expected = reference.score_row(index, table[request], visible, q[token], weights[token])
@@ -132,7 +131,7 @@ def test_pages_outside_the_cache_score_minus_infinity(indexer, device, page_size
     table[0, 1], table[0, 2], table[0, 4] = -1, len(index), -(2**31)
     batch = Batch.decode(table, torch.tensor([2**31 - 1], dtype=torch.int32, device=device))
     q, weights = torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device)
-    pages = run(index, q, weights, batch, None).view(-1, page_size)
+    pages = run(ScoresArgs(index, q, weights, batch, None)).view(-1, page_size)
     assert pages[[0, 3]].isfinite().all()
     assert (pages[[1, 2, 4, 5, 6]] == -torch.inf).all()
 
@@ -154,7 +153,7 @@ def test_the_previous_kernel_may_still_be_writing_the_batch(indexer, device, sta
     q, weights = torch.randn(4 * next_n, 64, 128, device=device).bfloat16(), torch.randn(4 * next_n, 64, device=device)
     expected = torch.full((4 * next_n, table.shape[1] * 64), UNTOUCHED, device=device)
     out = expected.clone()
-    run(index, q, weights, batch, expected)
+    run(ScoresArgs(index, q, weights, batch, expected))
     assert (expected[0, :8000] != UNTOUCHED).all()
 
     {
@@ -166,5 +165,5 @@ def test_the_previous_kernel_may_still_be_writing_the_batch(indexer, device, sta
         "garbage": lambda: words.random_(-(2**31), 2**31 - 1),
     }[stale]()
     copy_late(words, fresh)
-    run(index, q, weights, batch, out)
+    run(ScoresArgs(index, q, weights, batch, out))
     assert torch.equal(out, expected)

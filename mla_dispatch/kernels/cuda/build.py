@@ -2,34 +2,52 @@
 
 import functools
 import hashlib
+import os
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from mla_dispatch.errors import NoKernelError
-from mla_dispatch.state import state_directory
+from mla_dispatch.errors import ConfigError, NoKernelError
+from mla_dispatch.kernels.cuda.layout import Layout
+from mla_dispatch.state import state_directory, switch
 
-HEADERS = sorted(file.name for file in resources.files(__package__).iterdir() if file.name.endswith(".cuh"))
+ROOT = Path(__file__).parent
 CHECKSUM_BYTES = 32
 
 
 @dataclass(frozen=True)
 class Program:
-    """The kernel `name`, from `name`.cu, with everything that is fixed when it is compiled."""
+    """A kernel with everything that is fixed when it is compiled."""
 
-    name: str
+    source: str  # "folder/name.cu", which defines the kernel `name`
+    arguments: str  # see layout.py
     threads: int
     shared_bytes: int
-    defines: tuple[tuple[str, int], ...]
-    architecture_specific: bool = False
+    defines: tuple[tuple[str, int], ...] = ()
     largest_cluster: int = 1
 
+    @property
+    def kernel(self) -> str:
+        return Path(self.source).stem
 
-def _source(name: str) -> bytes:
-    return (resources.files(__package__) / name).read_bytes()
+    @property
+    def name(self) -> str:
+        return "-".join([self.kernel, *(f"{name.lower()}={int(value)}" for name, value in self.defines)])
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: bytes
+    log: bytes  # with ptxas's count of registers and spills, unless the driver's own cache served the build
+
+
+def _sources(program: Program) -> tuple[bytes, dict[bytes, bytes]]:
+    """The kernel's file, and the headers by the names that include them."""
+    headers = {file.relative_to(ROOT).as_posix().encode(): file.read_bytes() for file in sorted(ROOT.glob("*/*.cuh"))}
+    return (ROOT / program.source).read_bytes() + Layout(program.arguments).checks(program.kernel).encode(), headers
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -41,43 +59,59 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 def _options(program: Program, sm: int) -> list[bytes]:
     defines = (*program.defines, ("SHARED_BYTES", program.shared_bytes))
-    target = f"sm_{sm}{'a' if program.architecture_specific else ''}"
     options = [
-        f"-arch={target}",
+        f"-arch=sm_{sm}{'a' if program.source.startswith('sm') else ''}",
         "-std=c++17",
         "-default-device",
+        "--ptxas-options=-v",
+        *["-lineinfo"] * switch("MLA_DISPATCH_LINE_INFO", False),
         *(f"-D{name}={int(value)}" for name, value in defines),
     ]
     return [option.encode() for option in options]
 
 
-def compile_program(program: Program, sm: int) -> bytes:
-    file, options = f"{program.name}.cu", _options(program, sm)
-    headers, names = [_source(name) for name in HEADERS], [name.encode() for name in HEADERS]
-    handle = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), len(HEADERS), headers, names))
+def _output(handle: Any, kind: str) -> bytes:
+    output = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(handle)))
+    _checked(getattr(nvrtc, f"nvrtcGet{kind}")(handle, output))
+    return bytes(output if kind == "CUBIN" else output.rstrip(b"\0"))
+
+
+def compile_program(program: Program, sm: int, *more_options: bytes) -> Compiled:
+    (source, headers), options = _sources(program), [*_options(program, sm), *more_options]
+    name = program.source.encode()
+    handle = _checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), [*headers.values()], [*headers]))
     try:
         if nvrtc.nvrtcCompileProgram(handle, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(handle)))
-            _checked(nvrtc.nvrtcGetProgramLog(handle, log))
-            raise NoKernelError(f"NVRTC cannot compile {file} for SM{sm}: {log[:-1].decode(errors='replace')}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(handle)))
-        _checked(nvrtc.nvrtcGetCUBIN(handle, cubin))
-        return bytes(cubin)
+            log = _output(handle, "ProgramLog").decode(errors="replace")
+            raise NoKernelError(f"NVRTC cannot compile {program.source} for SM{sm}: {log}")
+        return Compiled(*(_output(handle, kind) for kind in ("CUBIN", "PTX", "ProgramLog")))
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 
 
+def _dump(program: Program, sm: int, folder: Path) -> bytes:
+    compiled = compile_program(program, sm, b"-no-cache")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, content in compiled._asdict().items():
+            (folder / f"{program.name}-sm{sm}.{suffix}").write_bytes(content)
+    except OSError as error:
+        raise ConfigError(f"MLA_DISPATCH_DUMP_DIR must name a folder that can be written: {error}") from error
+    return compiled.cubin
+
+
 @functools.cache
 def cached_cubin(program: Program, sm: int) -> bytes:
-    """As `compile_program`, through a cache on disk that may be missing, damaged or read-only."""
-    sources = [_source(name) for name in (f"{program.name}.cu", *HEADERS)]
-    key = hashlib.sha256(repr((sources, _options(program, sm), _checked(nvrtc.nvrtcVersion()))).encode())
-    path = state_directory() / "cubins" / f"{program.name}-{key.hexdigest()[:32]}"
+    """Through a cache on disk that may be missing, damaged or read-only."""
+    if folder := os.environ.get("MLA_DISPATCH_DUMP_DIR"):
+        return _dump(program, sm, Path(os.path.expanduser(folder)))
+    key = hashlib.sha256(repr((_sources(program), _options(program, sm), _checked(nvrtc.nvrtcVersion()))).encode())
+    path = state_directory() / "cubins" / f"{program.kernel}-{key.hexdigest()[:32]}"
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[CHECKSUM_BYTES:]).digest() == stored[:CHECKSUM_BYTES]:
             return stored[CHECKSUM_BYTES:]
-    cubin = compile_program(program, sm)
+    cubin = compile_program(program, sm).cubin
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(cubin).digest() + cubin)

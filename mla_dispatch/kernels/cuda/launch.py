@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 import threading
 from typing import Any
 
@@ -11,7 +10,10 @@ from cuda.bindings import driver
 
 from mla_dispatch.errors import MLADispatchError
 from mla_dispatch.kernels.cuda.build import Program, cached_cubin
+from mla_dispatch.kernels.cuda.layout import Layout
+from mla_dispatch.streams import raw_stream
 
+FIRST_SM = 90  # every launch has clusters, and overlaps the one before it
 Attribute = driver.CUfunction_attribute
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -48,31 +50,31 @@ class _Call(threading.local):
 
 
 class Kernel:
-    """Takes one struct, whose fields `layout` gives in the notation of the struct module."""
+    """Call it with the number of clusters, the blocks in each, and the program's arguments by name."""
 
-    def __init__(self, program: Program, layout: str, device: int) -> None:
+    def __init__(self, program: Program, device: int) -> None:
         self._device = device
-        self._layout = struct.Struct(f"{layout}0P")
-        self._call = _Call(program, self._layout.size)
+        self._layout = Layout(program.arguments)
+        self._call = _Call(program, self._layout.packing.size)
         major, minor = torch.cuda.get_device_capability(device)
         cubin = cached_cubin(program, 10 * major + minor)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             self._module = _checked(driver.cuModuleLoadData(cubin))
-            self._function = _checked(driver.cuModuleGetFunction(self._module, program.name.encode()))
+            self._function = _checked(driver.cuModuleGetFunction(self._module, program.kernel.encode()))
             self._set(Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, program.shared_bytes)
             self._set(Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             self.resident_clusters = {cluster: self._count_resident(cluster) for cluster in self._call.configurations}
         finally:
             driver.cuCtxPopCurrent()
 
-    def __call__(self, clusters: int, cluster: int, *arguments: int | float) -> None:
-        call = self._call
-        self._layout.pack_into(call.arguments, 0, *arguments)
+    def __call__(self, clusters: int, cluster: int = 1, /, **arguments: float) -> None:
+        call, layout = self._call, self._layout
+        layout.packing.pack_into(call.arguments, 0, *layout.fields(**arguments))
         config = call.configurations[cluster]
         config.gridDimX = clusters * cluster
-        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        config.hStream = raw_stream(self._device)
         result = driver.cuLaunchKernelEx(config, self._function, call.parameters, 0)
         if result[0] != SUCCESS:
             if int(_checked(driver.cuCtxGetCurrent())) == 0:  # a new thread, on which torch has launched nothing
@@ -90,5 +92,5 @@ class Kernel:
 
 
 @functools.cache
-def load(program: Program, layout: str, device: int) -> Kernel:
-    return Kernel(program, layout, device)
+def load(program: Program, device: int) -> Kernel:
+    return Kernel(program, device)

@@ -1,1 +1,1 @@
-"""Our Triton kernels: one file for each op, and the tile choices apart from them."""
+"""Our Triton kernels, each in one file with its tiles, `variants` and `bind`."""

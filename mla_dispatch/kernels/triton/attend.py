@@ -7,16 +7,37 @@ an arbitrary scale nor a large query loses anything.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from mla_dispatch import formats
+from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.facts import BF16
+from mla_dispatch.formats.fp8_ds_mla import LATENT_TILE, Fp8DsMla
+from mla_dispatch.kernels.triton import host
 from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range
+from mla_dispatch.kernels.triton.host import Tile
+from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, to_bf16
+from mla_dispatch.kernels.variant import Variant, example
+from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.probing.environment import Gpu
+from mla_dispatch.problem import CacheTraits, Problem
 
-TILE = tl.constexpr(formats.LATENT_TILE)
-LATENT = tl.constexpr(4 * formats.LATENT_TILE)
+TILE = tl.constexpr(LATENT_TILE)
+LATENT = tl.constexpr(4 * LATENT_TILE)
 LN_2 = tl.constexpr(math.log(2))
+MOST_SPLITS = 32
+MERGE_DIMS = 256
+
+# By (large shared memory, heads in a block).
+TILES = {
+    (True, 16): Tile(64, 4, 2, 2),
+    (True, 32): Tile(64, 8, 2, 1),
+    (False, 16): Tile(32, 4, 2, 1),
+}
 
 # With one split the results go to `out` and `lse`. With more they go to `parts`, fp32 [tokens x heads x splits, LATENT]
 # followed by as many base-2 LSEs.
@@ -159,3 +180,71 @@ def merge(
     tl.store(out + place * LATENT + dims, to_bf16(result, SM))
     if (want_lse != 0) & (tl.program_id(1) == 0):
         tl.store(lse + place, (peak + tl.log2(total)) * LN_2)
+
+
+MERGE = program(merge, MERGE_SIGNATURE, MAX_SPLITS=MOST_SPLITS, DIMS=MERGE_DIMS)
+
+
+def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, int]:
+    """Also gives the heads in a block."""
+    large, layout = gpu is not None and gpu.shared_memory >= host.LARGE_SHARED_MEMORY, problem.kv_layout
+    most_heads = max(heads for size, heads in TILES if size == large)
+    block_heads = min(max(triton.next_power_of_2(problem.spec.num_heads), host.LEAST_DOT_SIZE), most_heads)
+    tile = host.INTERPRETER_TILE if gpu is None else TILES[large, block_heads]
+    chosen = program(
+        attend,
+        SIGNATURE,
+        warps=tile.warps,
+        ROPE=layout.rope_dim,
+        ROPE_OFFSET=layout.rope_offset,
+        ROW_BYTES=problem.row_bytes,
+        QUANTIZED=isinstance(layout, Fp8DsMla),
+        PAGE_SIZE=problem.page_size,
+        BLOCK_HEADS=block_heads,
+        KEYS=tile.keys,
+        STAGES=tile.stages,
+    )
+    return chosen, tile, block_heads
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    no_rope = example(rope_dim=0, traits=CacheTraits(padded_rows=True))
+    problems = example(), no_rope, example(BF16), example(heads=128), example(BF16, heads=128)
+    return [Variant(MERGE, example()), *(Variant(attend_program(problem, gpu)[0], problem) for problem in problems)]
+
+
+def bind(binding: Binding) -> Attend:
+    device, spec = binding.device, binding.problem.spec
+    heads, latent, scale_log2 = spec.num_heads, spec.kv_lora_rank, spec.softmax_scale / math.log(2)
+    chosen, tile, block_heads = attend_program(binding.problem, binding.gpu)
+    launch, merge_parts, groups = load(chosen, device), load(MERGE, device), ceil_div(heads, block_heads)
+    resident = tile.blocks_per_sm * host.sm_count(binding.gpu)
+
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        kv, out, tokens, want_lse = args.kv, args.out, args.q.shape[0], int(args.want_lse)
+        if out is None:
+            out = torch.empty(tokens, heads, latent, dtype=torch.bfloat16, device=device)
+        lse = torch.empty(tokens, heads, dtype=torch.float32, device=device) if want_lse else None
+        splits = max(1, min(resident // (tokens * groups), ceil_div(spec.topk, tile.keys), MOST_SPLITS))
+        parts = None
+        if splits > 1:
+            parts = torch.empty(tokens * heads * splits * (latent + 1), dtype=torch.float32, device=device)
+        results = {"out": out, "lse": lse, "want_lse": want_lse, "parts": parts}
+        launch(
+            tokens * groups,
+            splits,
+            kv=kv,
+            kv_stride=host.page_bytes(kv),
+            kv_slots=host.slot_count(kv),
+            q=args.q,
+            slots=args.slots,
+            heads=heads,
+            topk=spec.topk,
+            scale_log2=scale_log2,
+            **results,
+        )
+        if splits > 1:
+            merge_parts(tokens * heads, latent // MERGE_DIMS, splits=splits, **results)
+        return out, lse
+
+    return run

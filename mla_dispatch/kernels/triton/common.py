@@ -11,12 +11,6 @@ from mla_dispatch.kernels.triton import launch
 
 FIRST_SM_WITH_OVERLAP = tl.constexpr(launch.FIRST_SM_WITH_OVERLAP)
 
-# A Batch, as `backends.triton_ops` passes it. `token_map` is read only when `next_n` is 0.
-BATCH = """
-    table:*i32 table_stride:i64 page_step:i64 seq_lens:*i32 length_step:i64 token_map:*i32 map_stride:i64
-    next_n:i32 width:i32
-"""
-
 
 def _interpreted_range(start: Any, stop: Any, step: Any = 1, num_stages: int | None = None) -> Iterator[Any]:
     while start < stop:

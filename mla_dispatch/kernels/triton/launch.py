@@ -5,6 +5,7 @@ stride could stall a server on a compile. Here only the constants of a `Program`
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mla_dispatch.streams import raw_stream
+
 FIRST_SM_WITH_OVERLAP = 90
 _INTERPRETER = threading.Lock()  # it keeps the running block in a global
 
-# (blocks along x, blocks along y, *the kernel's arguments up to its first constexpr)
+# (blocks along x, blocks along y, **the arguments in the signature)
 Launch = Callable[..., None]
 
 
@@ -27,8 +30,8 @@ Launch = Callable[..., None]
 class Program:
     """A kernel with its constants fixed.
 
-    `signature` lists `name:type` for each runtime argument. `name:type/n` promises a multiple of n (bytes, for a
-    pointer). Every kernel also gets the constant SM, which is 0 in the interpreter.
+    `signature` lists `name:type` for the runtime arguments, which come first. `name:type/n` promises a multiple of n
+    (bytes, for a pointer). Every kernel also gets the constant SM, which is 0 in the interpreter.
     """
 
     kernel: Any
@@ -69,22 +72,23 @@ def load(program: Program, device: torch.device) -> Launch:
     """The first launch compiles, so a plan pays only for the variants that it uses."""
     if is_interpreted(program.kernel):
         return functools.partial(_interpret, program)
-    index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
+    index, names = device.index, program.kernel.arg_names
+    in_order = operator.itemgetter(*names[: len(program.signature.split())])
     constants = (None,) * (len(program.constants) + 1)  # the launcher wants a place for each, and reads none
     loaded = None
 
-    def launch(x: int, y: int, *arguments: Any) -> None:
+    def launch(x: int, y: int, /, **arguments: Any) -> None:
         nonlocal loaded
         if loaded is None:
             major, minor = torch.cuda.get_device_capability(device)
             binary = compile_program(program, 10 * major + minor)
             loaded = binary.run, binary.function, binary.packed_metadata, binary
         run, function, metadata, _ = loaded
-        run(x, y, 1, current_stream(index), function, metadata, None, None, None, *arguments, *constants)
+        run(x, y, 1, raw_stream(index), function, metadata, None, None, None, *in_order(arguments), *constants)
 
     return launch
 
 
-def _interpret(program: Program, x: int, y: int, *arguments: Any) -> None:
+def _interpret(program: Program, x: int, y: int, /, **arguments: Any) -> None:
     with _INTERPRETER, np.errstate(all="ignore"):
-        program.kernel[x, y](*arguments, **dict(program.constants), SM=0)
+        program.kernel[x, y](**arguments, **dict(program.constants), SM=0)

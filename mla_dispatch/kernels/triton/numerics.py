@@ -6,11 +6,11 @@ Triton has no e4m3 type below SM89. Its interpreter rounds to e4m3 and bf16 wron
 import triton
 import triton.language as tl
 
-from mla_dispatch import formats
+from mla_dispatch.formats import index, scaling
 
 FIRST_SM_WITH_E4M3 = tl.constexpr(89)
-E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
-INDEX_MIN_AMAX = tl.constexpr(formats.INDEX_MIN_AMAX)
+E4M3_MAX = tl.constexpr(scaling.E4M3_MAX)
+INDEX_MIN_AMAX = tl.constexpr(index.INDEX_MIN_AMAX)
 INFINITY = tl.constexpr(float("inf"))
 
 

@@ -4,17 +4,43 @@ Up to GROUP consecutive tokens of one request share each tile of keys. The block
 tokens evenly, by their real lengths; y counts the spans.
 """
 
+import functools
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from mla_dispatch.kernels.triton.common import BATCH, await_inputs, dynamic_range, locate, visible_length
-from mla_dispatch.kernels.triton.numerics import INFINITY, from_e4m3, load_bf16, quantize_index
+from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.inputs.cache import page_alignment
+from mla_dispatch.kernels.triton import host
+from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, visible_length
+from mla_dispatch.kernels.triton.host import Tile
+from mla_dispatch.kernels.triton.launch import Launch, Program, load, program
+from mla_dispatch.kernels.triton.numerics import FIRST_SM_WITH_E4M3, INFINITY, from_e4m3, load_bf16, quantize_index
+from mla_dispatch.kernels.variant import Variant, example
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.scores import Scores, ScoresArgs
+from mla_dispatch.probing.environment import Gpu
+from mla_dispatch.problem import Problem
 
 SPAN = tl.constexpr(256)
+MOST_GROUP = 4
+QUANTIZE_ROWS = 16
+
+# By (large shared memory, the product's columns: tokens x heads).
+TILES = {
+    (True, 64): Tile(64, 4, 5, 4),
+    (True, 128): Tile(64, 4, 5, 3),
+    (True, 256): Tile(64, 4, 5, 2),
+    (False, 64): Tile(64, 4, 5, 2),
+    (False, 128): Tile(64, 4, 3, 2),
+}
 
 SIGNATURE = (
     "index:*u8/{alignment} index_stride:i64/{alignment} num_pages:i32 q:*{query}/16 weights:*fp32/16 "
-    "out:*fp32 out_stride:i64 tokens:i32" + BATCH
+    "out:*fp32 out_stride:i64 tokens:i32" + host.BATCH
 )
 QUANTIZE_SIGNATURE = "q:*bf16/16 weights:*fp32/16 q_out:*u8/16 weights_out:*fp32/16 count:i64"
 
@@ -153,3 +179,91 @@ def scores(
             if HEADS > BLOCK_HEADS:
                 tl.debug_barrier()
         tile = end
+
+
+def quantize_program(problem: Problem) -> Program:
+    return program(quantize_query, QUANTIZE_SIGNATURE, DIM=problem.spec.index_dim, ROWS=QUANTIZE_ROWS)
+
+
+def score_program(problem: Problem, gpu: Gpu | None, next_n: int, quantize: bool) -> tuple[Program, Tile]:
+    """`next_n` is 0 for a ragged batch. `quantize` says that the query is bf16."""
+    large = gpu is not None and gpu.shared_memory >= host.LARGE_SHARED_MEMORY and gpu.sm >= FIRST_SM_WITH_E4M3.value
+    most_columns = max(columns for size, columns in TILES if size == large)
+    block_heads = min(max(triton.next_power_of_2(problem.spec.index_heads), host.LEAST_DOT_SIZE), most_columns)
+    group = min(triton.next_power_of_2(next_n or MOST_GROUP), MOST_GROUP, most_columns // block_heads)
+    tile = host.INTERPRETER_TILE if gpu is None else TILES[large, max(group * block_heads, 64)]
+    alignment = page_alignment(problem.index_layout.page_bytes)
+    return program(
+        scores,
+        SIGNATURE.format(alignment=alignment, query="bf16" if quantize else "u8"),
+        warps=tile.warps,
+        HEADS=problem.spec.index_heads,
+        DIM=problem.spec.index_dim,
+        PAGE_SIZE=problem.page_size,
+        QUANTIZE=quantize,
+        GROUP=group,
+        BLOCK_HEADS=block_heads,
+        KEYS=tile.keys,
+        STAGES=tile.stages,
+    ), tile
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    usual = example()
+    cases = (
+        (usual, 1, True),
+        (usual, 1, False),
+        (usual, 2, True),
+        (usual, 0, True),
+        (example(index_heads=32), 1, True),
+        (example(index_heads=32, page_size=16), 0, True),
+        (example(index_heads=300, page_size=1), 1, True),
+    )
+    found = [Variant(score_program(problem, gpu, next_n, bf16)[0], problem) for problem, next_n, bf16 in cases]
+    return [Variant(quantize_program(usual)), *found]
+
+
+def query_quantizer(binding: Binding) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """(q, fp32 weights) -> (e4m3 q, the weights with its scales folded in), in one launch."""
+    launch = load(quantize_program(binding.problem), binding.device)
+
+    def run(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        if q.dtype == torch.float8_e4m3fn:
+            return q, weights
+        codes, gains, rows = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.empty_like(weights), weights.numel()
+        launch(ceil_div(rows, QUANTIZE_ROWS), 1, q=q, weights=weights, q_out=codes, weights_out=gains, count=rows)
+        return codes, gains
+
+    return run
+
+
+def bind(binding: Binding) -> Scores:
+    problem, device, span = binding.problem, binding.device, SPAN.value
+
+    @functools.cache
+    def kernel_for(next_n: int, dtype: torch.dtype) -> tuple[Launch, int, int]:
+        chosen, tile = score_program(problem, binding.gpu, next_n, dtype == torch.bfloat16)
+        return load(chosen, device), tile.keys, tile.blocks_per_sm * host.sm_count(binding.gpu)
+
+    def run(args: ScoresArgs) -> Tensor:
+        index, batch, out = args.index, args.batch, args.out
+        tokens, width = batch.num_tokens, batch.block_table.shape[1] * problem.page_size
+        if out is None:
+            out = torch.empty(tokens, width, dtype=torch.float32, device=device)
+        launch, keys, resident = kernel_for(batch.next_n, args.q.dtype)
+        launch(
+            min(resident, tokens * ceil_div(width, keys)),
+            ceil_div(tokens, span),
+            index=index,
+            index_stride=index.stride(0),
+            num_pages=index.shape[0],
+            q=args.q,
+            weights=args.weights,
+            out=out,
+            out_stride=out.stride(0),
+            tokens=tokens,
+            **host.batch_arguments(batch, width),
+        )
+        return out
+
+    return run

@@ -8,6 +8,8 @@ from triton.language.extra.cuda import gdc_wait
 
 from mla_dispatch.kernels.triton.common import FIRST_SM_WITH_OVERLAP
 from mla_dispatch.kernels.triton.launch import Program, program
+from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.probing.environment import Gpu
 
 BLOCK = tl.constexpr(1024)
 LN_2 = tl.constexpr(math.log(2))
@@ -118,3 +120,8 @@ def pack_program(topk: int, width: int, guard: bool) -> Program:
 def finish_program(guard: bool) -> Program:
     signature = "out:*bf16/16 lse:*fp32 counts:*i32 first_row:*u8 saved:*u8 heads:i32 lse_heads:i32"
     return program(finish_rows, signature, GUARD=guard)
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    guarded = [found for guard in (True, False) for found in (pack_program(2048, 2048, guard), finish_program(guard))]
+    return [Variant(found) for found in (clean_program(2048, 2048), *guarded)]

@@ -5,19 +5,30 @@ the threshold found so far; step 4 writes the chosen slots in the order of their
 from `first_step` up to `end_step`: one at a time, or all five if a row is one chunk. There are no atomics.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from mla_dispatch.inputs import cache
-from mla_dispatch.kernels.triton.common import BATCH, await_inputs, dynamic_range, locate, visible_length
+from mla_dispatch.kernels.triton import host
+from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, visible_length
+from mla_dispatch.kernels.triton.launch import load, program
+from mla_dispatch.kernels.variant import Variant, example
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.top_k import TopK, TopKArgs
+from mla_dispatch.probing.environment import Gpu
 
 DIGITS = tl.constexpr(4)
 BINS = tl.constexpr(256)
 MAX_SLOTS = tl.constexpr(cache.MAX_SLOTS)
+MOST_CHUNKS = 32
+BLOCK_SCORES = 2048
+BLOCKS_PER_SM = 2
 
 # `counts` is int32 [rows, chunks, DIGITS, BINS].
 SIGNATURE = (
-    "first_step:i32 end_step:i32 scores:*fp32 score_stride:i64 counts:*i32/16 out:*i32 topk:i32 page_size:i32" + BATCH
+    "first_step:i32 end_step:i32 scores:*fp32 score_stride:i64 counts:*i32/16 out:*i32 topk:i32 page_size:i32"
+    + host.BATCH
 )
 
 
@@ -141,3 +152,39 @@ def top_k(
             both = tl.sum(flags)
             above += both & 0xFFFF
             ties += both >> 16
+
+
+PROGRAM = program(top_k, SIGNATURE, warps=8, MAX_CHUNKS=MOST_CHUNKS, BLOCK=BLOCK_SCORES)
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    return [Variant(PROGRAM, example())]
+
+
+def bind(binding: Binding) -> TopK:
+    device, topk, page_size = binding.device, binding.problem.spec.topk, binding.problem.page_size
+    launch, resident = load(PROGRAM, device), BLOCKS_PER_SM * host.sm_count(binding.gpu)
+    steps, chunk_counts = DIGITS.value + 1, DIGITS.value * BINS.value
+
+    def run(args: TopKArgs) -> None:
+        scores, batch = args.scores, args.batch
+        tokens, width = batch.num_tokens, min(scores.shape[1], batch.block_table.shape[1] * page_size)
+        chunks = max(1, min(resident // tokens, width // BLOCK_SCORES, MOST_CHUNKS))
+        counts = torch.empty(tokens * chunks * chunk_counts, dtype=torch.int32, device=device)
+        at_once = steps if chunks == 1 else 1  # chunks see each other's counts only between launches
+        for step in range(0, steps, at_once):
+            launch(
+                tokens,
+                chunks,
+                first_step=step,
+                end_step=step + at_once,
+                scores=scores,
+                score_stride=scores.stride(0),
+                counts=counts,
+                out=args.out,
+                topk=topk,
+                page_size=page_size,
+                **host.batch_arguments(batch, width),
+            )
+
+    return run

@@ -5,8 +5,12 @@ import math
 import triton
 import triton.language as tl
 
-from mla_dispatch import formats
+from mla_dispatch.facts import BF16, INDEX_FP4
+from mla_dispatch.formats import Fp8DsMla, fp8_ds_mla
+from mla_dispatch.formats import index as index_formats
+from mla_dispatch.kernels.triton import host
 from mla_dispatch.kernels.triton.common import await_inputs
+from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import (
     E4M3_MAX,
     INDEX_MIN_AMAX,
@@ -15,11 +19,16 @@ from mla_dispatch.kernels.triton.numerics import (
     scale_exponent,
     to_e4m3,
 )
+from mla_dispatch.kernels.variant import Variant, example
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.write import Write, WriteArgs
+from mla_dispatch.probing.environment import Gpu
+from mla_dispatch.problem import CacheTraits, Problem
 
-LATENT_TILE = tl.constexpr(formats.LATENT_TILE)
-LATENT_MIN_EXPONENT = tl.constexpr(127 + math.ceil(math.log2(formats.LATENT_MIN_SCALE)))
-FP4_GROUP = tl.constexpr(formats.FP4_GROUP)
-E2M1_MAX = tl.constexpr(formats.E2M1_MAX)
+LATENT_TILE = tl.constexpr(fp8_ds_mla.LATENT_TILE)
+LATENT_MIN_EXPONENT = tl.constexpr(127 + math.ceil(math.log2(fp8_ds_mla.LATENT_MIN_SCALE)))
+FP4_GROUP = tl.constexpr(index_formats.FP4_GROUP)
+E2M1_MAX = tl.constexpr(index_formats.E2M1_MAX)
 
 # A cache that is left alone has 0 slots. `slot_words` is 1 for int32 slots and 2 for int64.
 SIGNATURE = """
@@ -114,3 +123,50 @@ def write(
             codes, scale = quantize_index(tl.load(source + dims), SM)
             tl.store(start + offset * DIM + dims, codes)
             tl.store((start + page_size * DIM).to(tl.pointer_type(tl.float32)) + offset + tl.arange(0, 1), scale)
+
+
+def write_program(problem: Problem) -> Program:
+    layout = problem.kv_layout
+    return program(
+        write,
+        SIGNATURE,
+        LATENT=layout.latent_dim,
+        ROPE=layout.rope_dim,
+        ROPE_OFFSET=layout.rope_offset,
+        ROW_BYTES=problem.row_bytes,
+        QUANTIZED=isinstance(layout, Fp8DsMla),
+        DIM=problem.spec.index_dim,
+        FP4=problem.index_format == INDEX_FP4,
+    )
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    no_rope = example(rope_dim=0, traits=CacheTraits(padded_rows=True), index_format=INDEX_FP4)
+    return [Variant(write_program(problem), problem) for problem in (example(), example(BF16), no_rope)]
+
+
+def bind(binding: Binding) -> Write:
+    launch, page_size = load(write_program(binding.problem), binding.device), binding.problem.page_size
+
+    def run(args: WriteArgs) -> None:
+        launch(
+            args.slots.shape[0],
+            1,
+            kv=args.kv,
+            kv_stride=host.page_bytes(args.kv),
+            kv_slots=host.slot_count(args.kv),
+            index=args.index,
+            index_stride=host.page_bytes(args.index),
+            index_slots=host.slot_count(args.index),
+            latent=args.latent,
+            latent_stride=host.row_stride(args.latent),
+            rope=args.rope,
+            rope_stride=host.row_stride(args.rope),
+            key=args.index_key,
+            key_stride=host.row_stride(args.index_key),
+            slots=args.slots,
+            slot_words=args.slots.element_size() // 4,
+            page_size=page_size,
+        )
+
+    return run

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from mla_dispatch import reference
-from mla_dispatch.backends import triton_ops
-from mla_dispatch.inputs import codec
+from mla_dispatch.kernels.triton import attend
+from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.problem import CacheTraits
 
 
@@ -13,8 +13,8 @@ def check(binding, tokens, key_size=1.0):
     spec, layout, page_size = problem.spec, problem.kv_layout, problem.page_size
     pages = 1200 // page_size
     values = (torch.randn(pages * page_size, 576, device=device) * key_size).bfloat16()
-    rows = codec.encode_kv(layout, values[:, :512], values[:, 512 : 512 + spec.rope_dim]).view(torch.uint8)
-    if layout.quantized:
+    rows = layout.encode(values[:, :512], values[:, 512 : 512 + spec.rope_dim])[0].view(torch.uint8)
+    if layout.name == "fp8_ds_mla":
         tiles = values[:, :512].float().view(-1, 4, 128)
         scales = tiles.abs().amax(-1) / 447
         rows[:, :512] = (tiles / scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1)
@@ -22,19 +22,19 @@ def check(binding, tokens, key_size=1.0):
     rows[::2] = 0xFF
     kv = torch.full((2 * pages, page_size, problem.row_bytes), 0xFF, dtype=torch.uint8, device=device)[::2]
     kv[..., : layout.row_bytes] = rows.view(pages, page_size, -1)
-    kv = kv if layout.quantized else kv.view(torch.bfloat16)
+    kv = kv.view(layout.dtype)
     slots = 2 * torch.randint(len(rows) // 2, (tokens, spec.topk), dtype=torch.int32, device=device) + 1
     slots[0, : spec.topk * 5 // 8] = -1
     slots[:, 1::7], slots[:, 2::9], slots[1:2] = len(rows), -(2**31), -1
     q = (torch.randn(tokens, spec.num_heads, spec.head_dim, device=device) / key_size).bfloat16()
 
-    run = triton_ops.attend(binding)
-    out, lse = run(kv, q, slots, None, True)
+    run = attend.bind(binding)
+    out, lse = run(AttendArgs(kv, q, slots, want_lse=True))
     expected, expected_lse = reference.attend(kv, q, slots, spec.softmax_scale)
     assert reference.relative_error(out, expected) < 3e-3
     assert not out[1:2].any()
     torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-3)
-    assert torch.equal(run(kv, q, slots, None, False)[0], out)
+    assert torch.equal(run(AttendArgs(kv, q, slots, want_lse=False))[0], out)
 
 
 @pytest.mark.parametrize("cache_format", ["fp8_ds_mla", "bf16"])

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from mla_dispatch.backends import triton_ops
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.kernels.triton import top_k
+from mla_dispatch.ops.top_k import TopKArgs
 
 SPECIAL = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -torch.nan, 1e-42, -1e-42])
 KINDS = {
@@ -21,7 +22,7 @@ def check(binding, kind, lengths, next_n=1):
     scores = KINDS[kind](len(lengths) * next_n, pages * page_size + 1)[:, 1:]
     batch = Batch.decode(table.to(device), torch.tensor(lengths, dtype=torch.int32, device=device), next_n)
     out = torch.full((len(scores), topk), -7, dtype=torch.int32, device=device)
-    triton_ops.top_k(binding)(scores.to(device), batch, out)
+    top_k.bind(binding)(TopKArgs(scores.to(device), batch, out))
     for token, row in enumerate(out.tolist()):
         request = token // next_n
         visible = max(0, lengths[request] - next_n + 1 + token % next_n)
@@ -44,5 +45,5 @@ def test_pages_that_make_no_slot_give_minus_one(bind, device):
     table = torch.tensor([[3, -1, 2**30, 1]] * 2, dtype=torch.int32, device=device)
     batch = Batch.ragged(table, torch.tensor([7, 99], dtype=torch.int32, device=device), [1, 1])
     out = torch.empty(2, 7, dtype=torch.int32, device=device)
-    triton_ops.top_k(bind(topk=7, page_size=2))(torch.zeros(2, 8, device=device), batch, out)
+    top_k.bind(bind(topk=7, page_size=2))(TopKArgs(torch.zeros(2, 8, device=device), batch, out))
     assert out.tolist() == [[6, 7, -1, -1, -1, -1, 2]] * 2

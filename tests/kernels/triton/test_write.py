@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from mla_dispatch.backends import torch_ops, triton_ops
+from mla_dispatch.backends import torch_ops
 from mla_dispatch.inputs.cache import allocate
+from mla_dispatch.kernels.triton import scores, write
+from mla_dispatch.ops.write import WriteArgs
 from mla_dispatch.problem import CacheTraits
 
 
@@ -32,14 +34,14 @@ def test_bytes_equal_the_codecs(bind, device, slot_type, options):
     slots[5], slots[6], slots[7] = -1, pages * problem.page_size, 2**31 - 1 if slot_type == torch.int32 else 2**32
     latent, rope, key = (awkward_rows(16, width, device) for width in (512, 64, 128))
     pools = []
-    for backend in (triton_ops, torch_ops):
+    for make in (write.bind, torch_ops.write):
         pool = allocate(problem, device, 2 * pages + 2)
         pool.kv.fill_(7), pool.index.fill_(7)
-        run, kv, index = backend.write(binding), pool.kv[1:-1:2], pool.index[1:-1:2]
+        run, kv, index = make(binding), pool.kv[1:-1:2], pool.index[1:-1:2]
         targets, tail = slots.to(device, slot_type), rope if problem.spec.rope_dim else None
-        run(kv, index, latent, tail, key, targets)
-        run(kv, None, latent[8:], None if tail is None else tail[8:], None, targets[:8])
-        run(None, index, None, None, key[:4], targets[12:])
+        run(WriteArgs(kv, index, latent, tail, key, targets))
+        run(WriteArgs(kv, None, latent[8:], None if tail is None else tail[8:], None, targets[:8]))
+        run(WriteArgs(None, index, None, None, key[:4], targets[12:]))
         pools.append(pool)
     assert torch.equal(pools[0].kv.view(torch.uint8), pools[1].kv.view(torch.uint8))
     assert torch.equal(pools[0].index, pools[1].index)
@@ -48,7 +50,7 @@ def test_bytes_equal_the_codecs(bind, device, slot_type, options):
 def test_the_query_quantizer_equals_the_codec(bind, device):
     q = awkward_rows(21, 128, device).contiguous().view(3, 7, 128)
     weights = torch.randn(3, 7, device=device)
-    codes, gains = triton_ops.query_quantizer(bind())(q, weights)
+    codes, gains = scores.query_quantizer(bind())(q, weights)
     expected_codes, expected_gains = torch_ops.quantize_query(q, weights)
     assert torch.equal(codes.view(torch.uint8), expected_codes.view(torch.uint8))
     assert torch.equal(gains, expected_gains)

@@ -1,0 +1,107 @@
+// For the kernels that keep rows in the cache's own format in shared memory, and convert them in registers.
+//
+// e4m3 converts exactly to fp16, and scales are applied in fp32, so any scale is read right. The query and the
+// probabilities are brought into fp16's range by powers of two. The build also defines STAGES.
+#pragma once
+#include "common/attention.cuh"
+
+constexpr int CHUNKS = USED_BYTES / 16;
+constexpr int PITCH = 16 * (CHUNKS | 1);  // an odd number of chunks keeps ldmatrix free of bank conflicts
+constexpr float WEIGHT_GAIN = 32768 >> (int)RunningSoftmax::SLACK;
+
+__device__ const uint4 zero_row[CHUNKS] = {};
+
+// A barrier in shared memory. Each phase ends when its arrivals, and the bytes that they announced, are in.
+struct Mbarrier {
+  u64 state;
+
+  INLINE void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  // One arrival for the whole warp, which is about to copy this many rows.
+  INLINE void arrive(int rows = 0) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                   "r"(rows * USED_BYTES)
+                   : "memory");
+  }
+
+  // As `arrive`, for a warp whose threads have started copies of their own. The phase also waits for those.
+  INLINE void arrive_with_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    arrive();
+  }
+
+  INLINE void await(u32 parity) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "@!done bra again; }" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// A place in a ring of STAGES tiles.
+struct RingCursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Has the copy engine bring a row. A slot outside the cache gives zeros.
+INLINE void copy_row(const Arguments& args, u8* target, int slot, Mbarrier& filled) {
+  const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
+               : "memory");
+}
+
+#define DEFINE_MMA(name, type)                                                                     \
+  INLINE void name(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
+  }
+DEFINE_MMA(mma_f16, "f16")
+DEFINE_MMA(mma_bf16, "bf16")
+
+INLINE uint2 e4m3_to_f16(u32 bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  return pairs;
+}
+
+// From load_transposed, a lane has two columns of two keys. This gives each column's pair of keys.
+INLINE uint2 values_to_f16(u32 bytes) { return e4m3_to_f16(__byte_perm(bytes, 0, 0x3120)); }
+
+// bf16 values down to 2^-28 of a head's largest convert to fp16 exactly.
+struct QueryRange : F16Range {
+  INLINE void include(u32 pair) { F16Range::include(low_bf16(pair), high_bf16(pair)); }
+  INLINE u32 to_f16(u32 pair) const { return pack_f16(low_bf16(pair) * gain(), high_bf16(pair) * gain()); }
+};
+
+// A power of two above every FP8 scale so far. Outputs are accumulated in this unit.
+struct ScaleRange {
+  int exponent = 27;
+
+  // This and `include` take the bits of a scale's magnitude.
+  INLINE bool is_passed_by(u32 scale) const { return (int)(scale >> 23) >= exponent; }
+
+  // Returns the factor for what was accumulated before.
+  INLINE float include(u32 largest) {
+    const int before = exponent;
+    exponent = max(before, min((int)(largest >> 23) + 1, 253));
+    return power_of_two(max(127 + before - exponent, 0));
+  }
+
+  INLINE float gain() const { return WEIGHT_GAIN * power_of_two(254 - exponent); }
+  INLINE float unit() const { return power_of_two(exponent) / WEIGHT_GAIN; }
+};

@@ -1,0 +1,1 @@
+"""Kernels that are built for several architectures."""

@@ -1,0 +1,46 @@
+"""Joins the parts of split rows, for the attention kernels."""
+
+import functools
+from collections.abc import Callable
+
+from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.kernels.cuda.build import Program
+from mla_dispatch.kernels.cuda.launch import FIRST_SM, load
+from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.probing.environment import Gpu
+
+ARGUMENTS = "parts:pointer summaries:pointer out:pointer lse:pointer rows:i32 splits:i32 lanes:i32"
+
+# One part, as parts.cuh lays it out.
+VALUE_BYTES = 1024
+PART_BYTES = VALUE_BYTES + 32
+
+MOST_SPLITS = 32
+ROW_CHUNKS = 64
+MOST_PARTS_EACH = 8
+# The merge uses no shared memory. Asking for some keeps its blocks from crowding onto the first SMs that fall idle.
+SMALL, LARGE = (Program("portable/merge.cu", ARGUMENTS, threads, 48 * 1024) for threads in (64, 256))
+
+
+def plan_merge(rows: int, splits: int, sm_count: int) -> tuple[Program, int, int]:
+    """Also gives the blocks, and the threads that share the parts of one chunk of a row."""
+    lanes = 1 << ((splits - 1) // MOST_PARTS_EACH).bit_length()
+    threads = rows * ROW_CHUNKS * lanes
+    program = SMALL if threads <= 2 * sm_count * SMALL.threads else LARGE
+    return program, ceil_div(threads, program.threads), lanes
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    return [Variant(SMALL)] if gpu.sm >= FIRST_SM else []
+
+
+def merger(device: int, sm_count: int) -> Callable[..., None]:
+    kernels = {program.threads: load(program, device) for program in (SMALL, LARGE)}
+    planned = functools.cache(plan_merge)
+
+    def run(rows: int, splits: int, *, parts: int, summaries: int, out: int, lse: int) -> None:
+        program, blocks, lanes = planned(rows, splits, sm_count)
+        kernel = kernels[program.threads]
+        kernel(blocks, parts=parts, summaries=summaries, out=out, lse=lse, rows=rows, splits=splits, lanes=lanes)
+
+    return run

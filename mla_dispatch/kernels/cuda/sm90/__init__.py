@@ -1,0 +1,1 @@
+"""Kernels that need what SM90 alone has, such as wgmma."""

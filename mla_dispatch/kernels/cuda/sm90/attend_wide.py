@@ -1,0 +1,28 @@
+"""Attention on wgmma, for 64 heads a block."""
+
+from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.kernels.cuda.build import Program
+from mla_dispatch.kernels.cuda.common import attention
+from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.ops.attend import Attend
+from mla_dispatch.ops.binding import Binding
+from mla_dispatch.probing.environment import Gpu
+from mla_dispatch.problem import Problem
+
+HEADS, KEYS = 64, 64
+PACE_OF_ONE_GROUP = {FP8_DS_MLA: 1, BF16: attention.MEMORY_BOUND_PACE}
+
+
+def tiling(problem: Problem) -> attention.Tiling:
+    defines = attention.cache_defines(problem)
+    program = Program("sm90/attend_wide.cu", attention.ARGUMENTS, 384, attention.ROOMY_SHARED_MEMORY, defines)
+    pace = PACE_OF_ONE_GROUP[problem.kv_layout.name] if problem.spec.num_heads <= HEADS else 1
+    return attention.Tiling(program, HEADS, KEYS, pace)
+
+
+def variants(gpu: Gpu) -> list[Variant]:
+    return [Variant(tiling(problem).program, problem) for problem in attention.example_caches()]
+
+
+def bind(binding: Binding) -> Attend:
+    return attention.bind_tilings(binding, tiling(binding.problem))

@@ -1,0 +1,85 @@
+// How a block of scores.cu brings a unit's query to shared memory, in e4m3.
+#pragma once
+#include "sm90/scores_schedule.cuh"
+#include "sm90/wgmma.cuh"
+
+constexpr int COLUMNS = HEADS <= 32 ? 32 : 64;  // heads, padded
+constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + THREADS - 1) / THREADS;
+
+struct SharedQuery {
+  u8 codes[GROUP][COLUMNS * DIM];
+  float gains[GROUP][COLUMNS];
+};
+
+INLINE void prefetch_query(const Arguments& a, const Schedule& schedule, int unit) {
+  constexpr int TOKEN_BYTES = HEADS * DIM * (QUANTIZE ? 2 : 1);
+  const i64 token = schedule.first_token(unit);
+  const int tokens = tokens_of(schedule.units[unit]);
+#pragma unroll
+  for (int i = 0; i * 128 * THREADS < GROUP * TOKEN_BYTES; ++i) {
+    const int at = 128 * (i * THREADS + threadIdx.x);
+    if (at < tokens * TOKEN_BYTES) prefetch(a.q + token * TOKEN_BYTES + at);
+  }
+  if (8 * threadIdx.x < tokens * HEADS) prefetch(a.weights + token * HEADS + 8 * threadIdx.x);
+}
+
+// One thread's share of a unit's query: 16 values of a head, CHUNKS_EACH times for each token.
+struct Query {
+  uint4 values[GROUP][CHUNKS_EACH][QUANTIZE ? 2 : 1] = {};
+  float weights[GROUP][CHUNKS_EACH] = {};
+
+  INLINE Query(const Arguments& a, const Schedule& schedule, int unit) {
+    const i64 token = schedule.first_token(unit);
+    const int tokens = tokens_of(schedule.units[unit]);
+#pragma unroll
+    for (int member = 0; member < GROUP; ++member)
+#pragma unroll
+      for (int i = 0; i < CHUNKS_EACH; ++i) {
+        const int chunk = threadIdx.x + i * THREADS;
+        if (member >= tokens || chunk >= HEADS * 8) continue;
+        const uint4* source = (const uint4*)a.q + ((token + member) * HEADS * 8 + chunk) * (QUANTIZE ? 2 : 1);
+        values[member][i][0] = __ldcg(source);
+        if (QUANTIZE) values[member][i][QUANTIZE] = __ldcg(source + 1);
+        weights[member][i] = __ldcg(a.weights + (token + member) * HEADS + chunk / 8);
+      }
+  }
+
+  // As `codec.quantize_index`. Eight lanes hold a head.
+  static INLINE float quantize(uint4& codes, const uint4& low, const uint4& high) {
+    const u32 pairs[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    float x[16], amax = 1e-4f;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      x[i] = i % 2 ? high_bf16(pairs[i / 2]) : low_bf16(pairs[i / 2]);
+      amax = fmaxf(amax, fabsf(x[i]));
+    }
+    amax = quad_max(amax);
+    const u32 bits = __float_as_uint(fmaxf(amax, __shfl_xor_sync(ALL_LANES, amax, 4)));
+    const u32 exponent = bits < 0x7f800000u ? ((bits + 0x1fffff) >> 23) - 8 : 253;  // 448 is 1.75 x 2^8
+    const float inverse = power_of_two(254 - exponent);
+    u32 words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+          "mov.b32 %0, {a, b};}"
+          : "=r"(words[i])
+          : "f"(x[4 * i] * inverse), "f"(x[4 * i + 1] * inverse), "f"(x[4 * i + 2] * inverse),
+            "f"(x[4 * i + 3] * inverse));
+    codes = {words[0], words[1], words[2], words[3]};
+    return power_of_two(exponent);
+  }
+
+  INLINE void store(SharedQuery& shared) const {
+#pragma unroll
+    for (int member = 0; member < GROUP; ++member)
+#pragma unroll
+      for (int i = 0; i < CHUNKS_EACH; ++i) {
+        const int chunk = threadIdx.x + i * THREADS;
+        if (chunk >= QUERY_CHUNKS) continue;
+        uint4 codes = values[member][i][0];
+        const float scale = QUANTIZE ? quantize(codes, values[member][i][0], values[member][i][QUANTIZE]) : 1;
+        *(uint4*)(shared.codes[member] + swizzled(chunk / 8, chunk % 8)) = codes;
+        if (chunk % 8 == 0) shared.gains[member][chunk / 8] = weights[member][i] * scale;
+      }
+  }
+};

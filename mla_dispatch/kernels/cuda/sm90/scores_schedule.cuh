@@ -1,0 +1,148 @@
+// Which tiles of keys each block and warp of scores.cu takes, and where they lie.
+#pragma once
+#include "common/ptx.cuh"
+
+constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
+constexpr int DIM = 128, TILE_KEYS = 64, WARP_KEYS = 16;
+constexpr int MOST_EXTRA_TILES = 3;  // that a block takes on so as to stay within one unit
+
+struct Arguments {
+  const u8 *index, *q;
+  const float* weights;
+  float* out;
+  const int *table, *seq_lens, *requests, *later;  // the last two are null in a decode batch
+  i64 index_stride, out_stride, table_stride, page_step, length_step;
+  int num_pages, tokens, next_n, width, blocks;
+};
+
+struct alignas(16) Unit {
+  int request, tokens, length, first_tile;
+};
+
+INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens; }
+
+struct SharedSchedule {
+  Unit units[THREADS];
+  int4 claim;  // this block's first tile, the one after its last, and their unit
+  int warp_tiles[WARPS];
+};
+
+INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KEYS; }
+
+// Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
+INLINE Unit describe_unit(const Arguments& a, int number) {
+  int request = number, tokens = GROUP, later = 0;
+  if (WHOLE_GROUPS) {
+    if (number * GROUP >= a.tokens) return {};
+    if (a.next_n > GROUP) {
+      request = (u32)number * GROUP / a.next_n;
+      later = (request + 1) * a.next_n - (number + 1) * GROUP;
+    }
+  } else {
+    if (number >= a.tokens) return {};
+    request = a.requests ? a.requests[number] : number / a.next_n;
+    later = a.requests ? a.later[number] : a.next_n - 1 - number % a.next_n;
+    bool opens_request = number == 0 || (a.requests ? a.requests[number - 1] != request : later == a.next_n - 1);
+    if (!opens_request && later % GROUP != GROUP - 1) return {};
+    tokens = min(later % GROUP + 1, a.tokens - number);
+    later -= tokens - 1;
+  }
+  return {request, tokens, min(max(__ldcg(a.seq_lens + request * a.length_step), later) - later, a.width)};
+}
+
+// One block's even share of a run of tiles: its first, and the one after its last.
+// Rounding only moves a boundary, and both of its blocks see it alike. Integer division would delay the first tile.
+INLINE int2 split(int first_tile, int tiles, int block, int blocks) {
+  const float share = __fdividef(tiles, blocks);
+  const auto boundary = [&](int at) { return at == blocks ? tiles : min(__float2int_rn(at * share), tiles); };
+  return {first_tile + boundary(block), first_tile + boundary(block + 1)};
+}
+
+// This block's tiles, and where each lies.
+struct Schedule {
+  const Unit* units;
+  int first_unit, first_tile, end_tile;
+  int lowest_unit = 0, unit_count;  // those that the tiles may be in
+
+  Schedule() = default;
+
+  INLINE Schedule(const Arguments& a, SharedSchedule& shared) : units(shared.units) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int span = blockIdx.x < a.blocks ? 0 : blockIdx.x / a.blocks, block = blockIdx.x - span * a.blocks;
+    first_unit = span * THREADS;
+    unit_count = min(THREADS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
+    Unit unit = describe_unit(a, first_unit + threadIdx.x);
+    const int end = warp_prefix_sum(tiles_of(unit.length));
+    if (lane == 31) shared.warp_tiles[warp] = end;
+    __syncthreads();
+    int of_warp = lane < WARPS ? shared.warp_tiles[lane] : 0;
+    unit.first_tile = end - tiles_of(unit.length) + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
+    shared.units[threadIdx.x] = unit;
+    const int total = __reduce_add_sync(ALL_LANES, of_warp), spare = a.blocks - unit_count;
+    // A block that crosses into another unit waits for its query. So where that costs few tiles, each unit gets whole
+    // blocks: one, and its share of the spare ones.
+    const bool by_unit = unit_count > 1 && spare > 0 && (i64)total * unit_count <= MOST_EXTRA_TILES * a.blocks * spare;
+    const int2 even = split(0, total, block, a.blocks);
+    first_tile = even.x, end_tile = even.y;
+    if (by_unit && threadIdx.x < unit_count) {
+      const float per_tile = __fdividef(spare, max(total, 1));
+      const auto first_block = [&](int number, int tile) {
+        return number == unit_count ? a.blocks : number + min((int)(tile * per_tile), spare);
+      };
+      const int tiles = tiles_of(unit.length), first = first_block(threadIdx.x, unit.first_tile);
+      const int after = first_block(threadIdx.x + 1, unit.first_tile + tiles);
+      if (first <= block && block < after) {
+        const int2 own = split(unit.first_tile, tiles, block - first, after - first);
+        shared.claim = {own.x, own.y, (int)threadIdx.x};
+      }
+    }
+    __syncthreads();
+    if (by_unit) first_tile = shared.claim.x, end_tile = shared.claim.y, lowest_unit = shared.claim.z, unit_count = 1;
+  }
+
+  INLINE bool is_empty() const { return first_tile == end_tile; }
+
+  // The last unit that starts at or before the tile, which is never an empty one.
+  INLINE int unit_of(int tile) const {
+    int low = lowest_unit;
+    for (int count = unit_count; count > 1; count -= count / 2)
+      if (units[low + count / 2].first_tile <= tile) low += count / 2;
+    return low;
+  }
+
+  // Reads this thread's length a second time.
+  INLINE bool has_changed(const Arguments& a) const {
+    return describe_unit(a, first_unit + threadIdx.x).length != units[threadIdx.x].length;
+  }
+
+  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_GROUPS ? GROUP : 1); }
+};
+
+// Where in a tile this warp's keys start.
+INLINE u32 warp_start() { return threadIdx.x / 32 % 4 * WARP_KEYS; }
+
+// Where a warp's 16 keys of one tile are.
+struct Place {
+  u32 page, row;
+
+  INLINE bool is_cached(const Arguments& a) const { return page < a.num_pages; }
+  INLINE u32 keys_to_scales() const { return PAGE_SIZE * DIM - row * (DIM - 4); }
+};
+
+// A place, before its page has been read from the table.
+struct Entry {
+  const int* page = nullptr;
+  u32 row = 0;
+
+  INLINE Place read() const { return {page ? __ldcg(page) : ~0u, row}; }
+};
+
+// Of the `turn`th tile that this warp takes.
+INLINE Entry find_entry(const Arguments& a, const Schedule& schedule, int turn) {
+  const int tile = schedule.first_tile + threadIdx.x / 128 + turn * WARPGROUPS;
+  if (tile >= schedule.end_tile) return {};
+  const Unit unit = schedule.units[schedule.unit_of(tile)];
+  const u32 position = (tile - unit.first_tile) * TILE_KEYS + warp_start();
+  if (position >= unit.length) return {};
+  return {a.table + unit.request * a.table_stride + position / PAGE_SIZE * a.page_step, position % PAGE_SIZE};
+}

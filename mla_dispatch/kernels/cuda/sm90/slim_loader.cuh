@@ -1,0 +1,108 @@
+// The warpgroup of attend_slim.cu that gathers rows.
+#pragma once
+#include "sm90/slim_ring.cuh"
+
+// The slots of a few tiles, read together. Lane l has those of keys l and 32 + l.
+struct Slots {
+  static constexpr int TILES = 4;
+  int2 of_tile[TILES];
+
+  INLINE void load(const Work& work, int first) {
+#pragma unroll
+    for (int i = 0; i < TILES; ++i)
+      of_tile[i] = {work.slot(first + i, threadIdx.x % 32), work.slot(first + i, 32 + threadIdx.x % 32)};
+  }
+};
+
+// A layer that reuses another's selection finds the slots gone from L2. Bringing them back needs no wait.
+INLINE void prefetch_slots(const Work& work) {
+  const int thread = threadIdx.x % 128, column = work.column(thread / 2, thread % 2 * 32);
+  if (thread < 2 * Slots::TILES && column < work.args.topk) prefetch(work.slots + column);
+}
+
+// Gives each lane's key one of 32 rows of a tile.
+//
+// A copy asks L2 for a 128-byte line in one piece only if its source and its target lie alike in their lines. Keys
+// start at eight places in a line, and so do the rows. Sorting both by that place, lowest bit first, pairs most of
+// them exactly and the rest nearly. The page is left out, so that the order of the sums does not depend on it.
+INLINE int matching_row(int slot) {
+  static_assert(!FP8 || PITCH % 128 == 16);
+  const u32 place = (u32)slot % PAGE_SIZE * (ROW_BYTES / 16);
+  u32 before = (1u << threadIdx.x % 32) - 1;
+#pragma unroll
+  for (int bit = 4; bit; bit /= 2) {
+    const u32 clear = __ballot_sync(ALL_LANES, !(place & bit));
+    before = place & bit ? before | clear : before & clear;
+  }
+  return __brev(__popc(before)) >> 27;
+}
+
+// Two warps share each half of the tile.
+INLINE void fetch_fp8_tile(const Arguments& args, Shared& shared, RingCursor cursor, int2 slots) {
+  const int warp = warp_in_group(), lane = threadIdx.x % 32, slot = warp < 2 ? slots.x : slots.y;
+  const bool any = __any_sync(ALL_LANES, args.holds(slots.x) || args.holds(slots.y));
+  const int row = matching_row(slot);
+  const u32 valid = __reduce_or_sync(ALL_LANES, (u32)args.holds(slot) << row);
+  StageState& state = shared.states[cursor.stage];
+  state.emptied.await(cursor.parity ^ 1);
+  if (warp % 2 == 0 && lane == 0) ((u32*)&state.valid)[warp / 2] = valid;
+  state.filled.arrive(any ? KEYS / WARPS : 0);
+  if (any && lane / 16 == warp % 2)
+    copy_row(args, shared.tiles[cursor.stage] + (warp / 2 * 32 + row) * PITCH, slot, state.filled);
+  __syncwarp();
+}
+
+INLINE void fetch_bf16_tile(const Arguments& args, Shared& shared, RingCursor cursor, int2 slots) {
+  const int thread = threadIdx.x % 128;
+  const u64 valid = args.held_keys(slots.x, slots.y);
+  StageState& state = shared.states[cursor.stage];
+  state.emptied.await(cursor.parity ^ 1);
+  if (thread == 0) state.valid = valid;
+#pragma unroll
+  for (int pass = 0; pass < 4 && valid; ++pass) {
+    const int key = 16 * pass + thread / 8, slot = __shfl_sync(ALL_LANES, pass < 2 ? slots.x : slots.y, key % 32);
+    copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], key, args.row(slot), args.holds(slot));
+  }
+  state.filled.arrive_with_copies();
+}
+
+INLINE void fetch_bf16_query(const Work& work, Shared& shared, RingCursor cursor) {
+  const int head = threadIdx.x % 128 / 8;
+  StageState& state = shared.states[cursor.stage];
+  state.emptied.await(cursor.parity ^ 1);
+  copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], head, work.query(head < work.heads ? head : 0),
+                           head < work.heads);
+  state.filled.arrive_with_copies();
+}
+
+// Starts to read the slots from tile `first` on or, past this share's end, the next share's slots and query.
+INLINE void look_ahead(Slots& slots, Work work, int first) {
+  if (first >= work.tiles) {
+    if (!work.advance()) return;
+    first = 0;
+#pragma unroll 1
+    for (int at = threadIdx.x % 128 * 128; at < work.heads * 2 * HEAD_DIM; at += 128 * 128)
+      prefetch(work.query(0) + at);
+  }
+  slots.load(work, first);
+}
+
+INLINE void run_loader(Work work, Shared& shared) {
+  RingCursor cursor;
+  Slots next;
+  next.load(work, 0);
+  do {
+    if (!FP8) fetch_bf16_query(work, shared, cursor), cursor.advance();
+    for (int first = 0; first < work.tiles; first += Slots::TILES) {
+      const Slots slots = next;
+#pragma unroll
+      for (int i = 0; i < Slots::TILES; ++i) {
+        if (first + i >= work.tiles) break;
+        if (FP8) fetch_fp8_tile(work.args, shared, cursor, slots.of_tile[i]);
+        else fetch_bf16_tile(work.args, shared, cursor, slots.of_tile[i]);
+        cursor.advance();
+        if (i == 0) look_ahead(next, work, first + Slots::TILES);
+      }
+    }
+  } while (work.advance());
+}

@@ -1,0 +1,111 @@
+// The warpgroup of attend_slim.cu that turns tiles of keys into weights. It is the block's first.
+#pragma once
+#if FP8
+#include "sm90/slim_query_fp8.cuh"
+#else
+#include "sm90/slim_query_bf16.cuh"
+#endif
+
+// Combines the i-th held head's value over the lanes of this warp, and leaves that in this warp's place.
+template <typename Combine>
+INLINE void publish_by_warp(float4 (&by_warp)[HEADS], int i, float value, Combine combine) {
+  value = over_head(value, combine);
+  if (threadIdx.x % 32 < 4) (&by_warp[held_head(i)].x)[warp_in_group()] = value;
+}
+
+struct Scorer {
+  RunningSoftmax softmax[HELD];
+  ScaleRange scale_range;
+
+  // Moves the running maxima and the scales' range, alike in all warps. Seldom needed after a share's first tile.
+  INLINE void raise(Shared& shared, StageState& state, const Logits& logits, u32 largest_scale, float scale_log2) {
+    if (FP8) (&shared.scale_by_warp.x)[warp_in_group()] = __reduce_max_sync(ALL_LANES, largest_scale);
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) publish_by_warp(shared.best_by_warp, i, larger(logits[0][i], logits[1][i]), larger);
+    barrier_wait(SCORER_BARRIER, 1);
+    const uint4 largest = shared.scale_by_warp;
+    const float shrink = FP8 ? scale_range.include(max(max(largest.x, largest.y), max(largest.z, largest.w))) : 1;
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      const float4 x = shared.best_by_warp[held_head(i)];
+      const float factor = shrink * softmax[i].raise(fmaxf(fmaxf(x.x, x.y), fmaxf(x.z, x.w)), scale_log2);
+      if (threadIdx.x < 4) state.factors[held_head(i)] = factor;
+    }
+  }
+
+  INLINE void store_weights(u8 (&panels)[SCALE_TILES][HEAD_PANEL], const Logits& weights, const Scales& scales) const {
+    const int lane = threadIdx.x % 32, chunk = 2 * warp_in_group() + lane / 8 % 2;
+    if constexpr (FP8) {
+#pragma unroll
+      for (int i = 0; i < 2 * OCTETS; ++i) {
+        const int octet = i / 2, first_tile = i % 2 * 2;
+        u32 blocks[4];
+#pragma unroll
+        for (int b = 0; b < 4; ++b) {
+          const float scale = scales[b % 2][first_tile + b / 2] * scale_range.gain();
+          blocks[b] = pack_f16(weights[b % 2][2 * octet] * scale, weights[b % 2][2 * octet + 1] * scale);
+        }
+        store_transposed(panels[first_tile + lane / 16] + swizzled(8 * octet + lane % 8, chunk), blocks);
+      }
+    } else {
+      u32 blocks[4];  // with eight heads, the same two blocks twice
+#pragma unroll
+      for (int b = 0; b < 4; ++b)
+        blocks[b] = pack_bf16(weights[b % 2][b / 2 % OCTETS * 2], weights[b % 2][b / 2 % OCTETS * 2 + 1]);
+      store_transposed(panels[0] + swizzled(lane / 16 % OCTETS * 8 + lane % 8, chunk), blocks);
+    }
+  }
+
+  INLINE void weigh_tile(Shared& shared, const Query& query, int stage, float scale_log2) {
+    StageState& state = shared.states[stage];
+    Logits logits;
+    alignas(16) Scales scales = {};
+    query.score(logits, scales, shared.tiles[stage]);
+
+    float largest_scale = 0;
+    bool passed = false;
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const bool valid = state.valid >> held_key(k) & 1;
+#pragma unroll
+      for (int t = 0; t < SCALE_TILES; ++t) largest_scale = fmaxf(largest_scale, fabsf(scales[k][t]));
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        if (!valid) logits[k][i] = minus_infinity();
+        passed |= softmax[i].is_passed_by(logits[k][i], scale_log2);
+      }
+    }
+    const u32 scale_bits = __float_as_uint(largest_scale);
+    passed = barrier_any(SCORER_BARRIER, passed || scale_range.is_passed_by(scale_bits));
+    if (passed) raise(shared, state, logits, scale_bits, scale_log2);
+    if (threadIdx.x == 0) state.rescale = passed;
+
+#pragma unroll
+    for (int i = 0; i < 2 * HELD; ++i) logits[i % 2][i / 2] = softmax[i / 2].weigh(logits[i % 2][i / 2], scale_log2);
+    store_weights(shared.weights[stage], logits, scales);
+  }
+
+  INLINE void conclude(StageState& state) const {
+    if (FP8 && threadIdx.x == 0) state.unit = scale_range.unit();
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      publish_by_warp(state.totals, i, softmax[i].total, [](float a, float b) { return a + b; });
+      if (threadIdx.x < 4) state.tops[held_head(i)] = softmax[i].top;
+    }
+  }
+};
+
+INLINE void run_scorer(Work work, Shared& shared) {
+  RingCursor cursor;
+  do {
+    const Query query(work, shared, cursor);
+    Scorer scorer;
+    for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
+      StageState& state = shared.states[cursor.stage];
+      state.filled.await(cursor.parity);
+      if (state.valid) scorer.weigh_tile(shared, query, cursor.stage, work.args.scale_log2);
+      if (tile + 1 == work.tiles) scorer.conclude(state);
+      state.weighed.arrive();
+    }
+  } while (work.advance());
+}
