@@ -20,8 +20,8 @@ from mla_dispatch.kernels.cuda import build
 from mla_dispatch.matrix.loading import default_path, load_matrix
 from mla_dispatch.matrix.schema import Matrix
 from mla_dispatch.matrix.support import every_rule
+from mla_dispatch.probing.cards import CARDS, parse_architecture
 from mla_dispatch.probing.environment import Gpu
-from mla_dispatch.probing.supposing import CARDS, parse_architecture
 
 ROOT = Path(__file__).parent.parent
 TESTS = ("tests/matrix/test_routing.py", "tests/environments", "tests/contract")
@@ -40,7 +40,7 @@ def programs(sm: int) -> list[tuple[str, Any]]:
 def uncompiled_rules(matrix: Matrix, sm: int, kernels: Collection[str]) -> Iterator[str]:
     """Rules that claim, or ought to get, a compilation that this job would not make."""
     for _, rule in every_rule(matrix):
-        ours = rule.backend in catalog.OUR_BACKENDS and rule.reaches(sm)
+        ours = rule.backend in catalog.OUR_BACKENDS and rule in matrix.listed(sm)
         if (ours or rule.checked_on(sm) == "compiled") and rule.kernel not in kernels:
             yield f"rule {rule.id} is marked {rule.checked_on(sm)} on SM{sm}, and no catalog compiles {rule.kernel}"
 

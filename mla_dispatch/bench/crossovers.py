@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from mla_dispatch.bench.results import Cell, Result
 from mla_dispatch.bench.runner import rule_for
+from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.decision import Decision
-from mla_dispatch.matrix.names import LAST_RESORT, ROUTES
+from mla_dispatch.matrix.names import LAST_RESORT
 
 MOST_REQUESTS = 256  # every request needs pages of its own
 MARGIN = 1.03  # a smaller gain over the matrix's choice may be noise

@@ -18,9 +18,9 @@ from mla_dispatch.bench.results import Cell, Kind, Measurement, Result
 from mla_dispatch.bench.timing import Call, Timer, Timing
 from mla_dispatch.bench.workloads import Attend, OpWorkload, Scores, Step, TopK, Workload, Write
 from mla_dispatch.errors import FallbackWarning, MLADispatchError
-from mla_dispatch.matrix.checks import unmet
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.names import BACKENDS, LAST_RESORT, VENDORS
+from mla_dispatch.matrix.obstacles import unmet
 from mla_dispatch.ops.binding import Kernel
 from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.probing.environment import Environment

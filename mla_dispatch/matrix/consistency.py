@@ -1,18 +1,28 @@
 """Mistakes in a matrix whose shape is right: names that mean nothing, and rules that could never pass."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from mla_dispatch.formats import CACHE_FORMATS, INDEX_FORMATS, Scales
+from mla_dispatch.facts import CACHE_FORMATS, FEATURES, INDEX_FORMATS, OPS, ROUTES, Fact, Scales
 from mla_dispatch.matrix.cache_formats import spelling
-from mla_dispatch.matrix.document import Mistake, Place
-from mla_dispatch.matrix.names import KERNELS, LAST_RESORT, OPS, ROUTES
-from mla_dispatch.matrix.schema import CacheFormats, Condition, Conditions, Matrix, Rule
-from mla_dispatch.problem import Fact
+from mla_dispatch.matrix.names import LAST_RESORT, kernel_names
+from mla_dispatch.matrix.schema import (
+    ARCHITECTURE,
+    FORMAT_FACTS,
+    CacheFormats,
+    Choice,
+    Condition,
+    Conditions,
+    Matrix,
+    MatrixFile,
+    Needs,
+    Rule,
+)
+from mla_dispatch.matrix.yaml_source import Mistake, Place
 
 # Every other fact is a count.
 CHOICES: Mapping[str, tuple[Fact, ...]] = {
@@ -23,7 +33,7 @@ CHOICES: Mapping[str, tuple[Fact, ...]] = {
     "deterministic": (False, True),
     "strided_pages": (False, True),
 }
-CPU_BACKENDS = {"always": LAST_RESORT, "interpreter": "triton"}
+CPU_BACKENDS = (LAST_RESORT, "triton")
 OLDEST_SM = 50
 
 
@@ -35,21 +45,46 @@ def unknown(kind: str, name: object, known: Iterable[object]) -> str:
 
 
 def inconsistencies(matrix: Matrix) -> Iterator[Mistake]:
+    yield from in_common_parts(matrix)
+    ids = {op: [(rule.id, *rule.formerly) for rule in rules] for op, rules in matrix.kernels.items()}
+    yield from in_ids("kernels", ids, OPS)
+    for op in OPS:
+        for position, rule in enumerate(matrix.rules(op)):
+            yield from _in_rule(("kernels", op, position), matrix, op, rule)
+    for name, lists in matrix.architectures.items():
+        place = ("architectures", name)
+        if not (parsed := ARCHITECTURE.fullmatch(name)):
+            yield Mistake(place, "is not an architecture; write sm90, sm80+ (that and newer), other or cpu")
+        elif parsed["sm"]:
+            yield from in_sms(place, [int(parsed["sm"])])
+        yield from (Mistake((*place, op), unknown("op", op, OPS)) for op in lists if op not in OPS)
+        for op in OPS:
+            if op not in lists:
+                yield Mistake((*place, op), "is missing; write [] if nothing runs it there")
+            for position, choice in enumerate(lists.get(op, ())):
+                yield from _in_choice((*place, op, position), matrix, op, choice)
+
+
+def in_common_parts(matrix: MatrixFile) -> Iterator[Mistake]:
     yield from _in_formats(matrix.cache_formats)
     for position, bad in enumerate(matrix.known_bad):
         yield from _in_specifier(("known_bad", position, "versions"), bad.versions)
         yield from _in_specifier(("known_bad", position, "torch"), bad.torch)
-        yield from _in_sms(("known_bad", position, "sm"), bad.sm or ())
+        yield from in_sms(("known_bad", position, "sm"), bad.sm or ())
+
+
+def in_ids(section: str, ids: Mapping[str, Sequence[Sequence[str]]], ops: Collection[str]) -> Iterator[Mistake]:
+    """`ids` has the names of each rule, by op."""
+    yield from (Mistake((section, op), unknown("op", op, ops)) for op in ids if op not in ops)
     ops_by_id: dict[str, str] = {}
-    for op in OPS:
-        if not matrix.rules(op):
-            yield Mistake(("ops", op), f"the op {op} has no rules; every op needs at least one")
-        for position, rule in enumerate(matrix.rules(op)):
-            place = ("ops", op, position)
-            if rule.id in ops_by_id:
-                yield Mistake((*place, "id"), f"duplicate id, also used under {ops_by_id[rule.id]}")
-            ops_by_id.setdefault(rule.id, op)
-            yield from _in_rule(place, op, rule)
+    for op in ops:
+        if not ids.get(op):
+            yield Mistake((section, op), f"the op {op} has no rules; every op needs at least one")
+        for position, names in enumerate(ids.get(op, ())):
+            for name in names:
+                if name in ops_by_id:
+                    yield Mistake((section, op, position, "id"), f"duplicate id, also used under {ops_by_id[name]}")
+                ops_by_id.setdefault(name, op)
 
 
 def _in_formats(table: CacheFormats) -> Iterator[Mistake]:
@@ -69,30 +104,36 @@ def _in_formats(table: CacheFormats) -> Iterator[Mistake]:
     for alias in table.aliases:
         if alias in table.refused or alias == "auto":
             yield Mistake(("cache_formats", "aliases", alias), "would never match: `refused` and `auto` come first")
-    yield from _in_sms(("cache_formats", "auto_by_sm"), table.auto_by_sm)
+    yield from in_sms(("cache_formats", "auto_by_sm"), table.auto_by_sm)
 
 
-def _in_rule(place: Place, op: str, rule: Rule) -> Iterator[Mistake]:
-    if rule.kernel not in KERNELS[op]:
-        yield Mistake((*place, "kernel"), unknown(f"{op} kernel", rule.kernel, KERNELS[op]))
-    elif CPU_BACKENDS.get(rule.cpu, rule.backend) != rule.backend:
-        yield Mistake((*place, "cpu"), f"{rule.cpu} is only for {CPU_BACKENDS[rule.cpu]} kernels")
-    yield from _in_sms((*place, "sm"), rule.sm)
+def _in_rule(place: Place, matrix: Matrix, op: str, rule: Rule) -> Iterator[Mistake]:
+    if rule.kernel not in kernel_names(op):
+        yield Mistake((*place, "code"), unknown(f"{op} kernel", rule.kernel, kernel_names(op)))
+    for fact in FORMAT_FACTS.get(op, ()):
+        if fact not in rule.when:
+            yield Mistake((*place, "takes", fact), f"is missing; list any of {', '.join(map(str, CHOICES[fact]))}")
+    features = [name for name, feature in FEATURES.items() if op in feature.ops]
+    for name in rule.features:
+        if name not in features:
+            yield Mistake((*place, "features"), unknown(f"{op} feature", name, features))
     for sm in rule.checked:
-        if not rule.reaches(sm):
-            yield Mistake((*place, "checked"), f"SM{sm} is not among the GPUs that the rule runs on")
-    if rule.min_sm:
-        yield from _in_sms((*place, "min_sm"), [rule.min_sm])
-        if not rule.portable:
-            yield Mistake((*place, "min_sm"), "has no effect without `portable: true`")
-    for name in ("cuda", "nvcc"):
-        yield from _in_version((*place, "needs", name), getattr(rule.needs, name))
-    yield from _in_conditions((*place, "when"), op, rule.when)
-    for position, conditions in enumerate(rule.fastest_when):
-        yield from _in_conditions((*place, "fastest_when", position), op, conditions)
+        if sm not in matrix.sms() or rule not in matrix.listed(sm):
+            yield Mistake((*place, "checked"), f"there is no list under architectures.sm{sm} that names this kernel")
+    yield from in_needs((*place, "needs"), rule.needs)
+    yield from in_conditions((*place, "takes"), op, rule.when)
 
 
-def _in_conditions(place: Place, op: str, conditions: Conditions) -> Iterator[Mistake]:
+def _in_choice(place: Place, matrix: Matrix, op: str, choice: Choice) -> Iterator[Mistake]:
+    rules = {rule.id: rule for rule in matrix.rules(op)}
+    if choice.kernel not in rules:
+        yield Mistake(place, unknown(f"{op} kernel", choice.kernel, rules))
+    elif place[1] == "cpu" and rules[choice.kernel].backend not in CPU_BACKENDS:
+        yield Mistake(place, f"only {' and '.join(CPU_BACKENDS)} kernels run on the CPU")
+    yield from in_conditions((*place, "when"), op, choice.when)
+
+
+def in_conditions(place: Place, op: str, conditions: Conditions) -> Iterator[Mistake]:
     for fact, condition in conditions.items():
         if fact == "batch" and sum(route_op == op for route_op, _ in ROUTES.values()) == 1:
             yield Mistake((*place, fact), f"{op} is routed alike for every kind of batch, so it cannot ask for one")
@@ -122,7 +163,7 @@ def _faults_of(fact: str, condition: Condition) -> Iterator[str]:
         yield f"min {condition.min} is above max {condition.max}"
 
 
-def _in_sms(place: Place, sms: Iterable[int]) -> Iterator[Mistake]:
+def in_sms(place: Place, sms: Iterable[int]) -> Iterator[Mistake]:
     for sm in sms:
         if sm < OLDEST_SM:
             yield Mistake(place, f"{sm} is not an SM version; write 90 for compute capability 9.0")
@@ -135,8 +176,9 @@ def _in_specifier(place: Place, text: str | None) -> Iterator[Mistake]:
         yield Mistake(place, f"{text!r} is not a version specifier such as '==0.1.5' or '>=2.11,<2.14'")
 
 
-def _in_version(place: Place, text: str | None) -> Iterator[Mistake]:
-    try:
-        Version("0" if text is None else text)
-    except InvalidVersion:
-        yield Mistake(place, f"{text!r} is not a version such as '12.9'")
+def in_needs(place: Place, needs: Needs) -> Iterator[Mistake]:
+    for name, text in (("cuda", needs.cuda), ("nvcc", needs.nvcc)):
+        try:
+            Version("0" if text is None else text)
+        except InvalidVersion:
+            yield Mistake((*place, name), f"{text!r} is not a version such as '12.9'")

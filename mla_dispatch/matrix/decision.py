@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mla_dispatch.matrix.names import LAST_RESORT, OPS, ROUTES
+from mla_dispatch.facts import OPS, ROUTES
+from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.matrix.schema import Rule
 from mla_dispatch.probing.environment import Environment, Library
-from mla_dispatch.problem import Problem
+
+if TYPE_CHECKING:
+    from mla_dispatch.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Rejection:
 @dataclass(frozen=True)
 class Decision:
     environment: Environment
-    problem: Problem
+    problem: "Problem"
     routes: Mapping[str, tuple[Band, ...]]  # a route that nothing can serve has no bands
     candidates: Mapping[str, tuple[Candidate, ...]]  # per route, every rule that could run, in order
     rejected: tuple[Rejection, ...]
@@ -67,7 +70,7 @@ class Decision:
         return capturable and self.environment.gpu is not None
 
     def falls_back(self, route: str) -> bool:
-        return any(band.rule.backend == LAST_RESORT for band in self.routes[route])
+        return any(band.rule.backend == LAST_RESORT for band in self.routes.get(route, ()))
 
     def reasons(self, op: str) -> str:
         """Why each rule of `op` was passed over, a line each."""
@@ -86,7 +89,7 @@ class Decision:
             "cache_format": self.problem.cache_format,
             "index_format": self.problem.index_format,
             "cudagraph": self.cudagraph,
-            "ops": {op: routes[op] for op in OPS},
+            "ops": {op: routes[op] for op in OPS if op in routes},
             "batch_routes": {route: bands for route, bands in routes.items() if route not in OPS},
             "rejected": [asdict(entry) for entry in self.rejected],
         }

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from mla_dispatch.facts import OPS, ROUTES
 from mla_dispatch.matrix.decision import Band, Decision
-from mla_dispatch.matrix.names import OPS, ROUTES
 
 
 def describe_problem(decision: Decision) -> str:
@@ -14,6 +14,14 @@ def describe_problem(decision: Decision) -> str:
         f"topk {spec.topk}, {problem.cache_format} cache, {problem.index_format} indexer cache, "
         f"pages of {problem.page_size}, up to {problem.max_tokens} tokens and {problem.max_context} of context"
     )
+
+
+def describe_routing(decision: Decision) -> Iterator[str]:
+    if (gpu := decision.environment.gpu) and gpu.routed_from:
+        yield (
+            f"MLA_DISPATCH_ROUTE_AS=sm{gpu.sm} is on: this SM{gpu.real_sm} runs our kernels and tiles for SM{gpu.sm}, "
+            f"within {gpu.shared_memory // 1024} KiB of shared memory, and no vendor's"
+        )
 
 
 def token_ranges(bands: tuple[Band, ...]) -> Iterator[tuple[str, Band]]:
@@ -29,13 +37,13 @@ def token_ranges(bands: tuple[Band, ...]) -> Iterator[tuple[str, Band]]:
 def chosen_kernels(decision: Decision) -> Iterator[tuple[str, str, Band]]:
     """(route, token range, band). A kind of batch is listed only where it is routed unlike its op."""
     for route, bands in decision.routes.items():
-        if route in OPS or bands != decision.routes[ROUTES[route][0]]:
+        if route in OPS or bands != decision.routes.get(ROUTES[route][0]):
             for tokens, band in token_ranges(bands):
                 yield route, tokens, band
 
 
 def explain(decision: Decision) -> str:
-    lines = [describe_problem(decision), "", "Runs:"]
+    lines = [describe_problem(decision), *describe_routing(decision), "", "Runs:"]
     for route, tokens, band in chosen_kernels(decision):
         checked = band.rule.checked_on(decision.sm) + (", tuned here" if band.tuned else "")
         lines.append(f"  {route}, {tokens}: {band.rule.backend}, rule {band.rule.id} ({checked})")

@@ -10,14 +10,14 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from mla_dispatch.errors import MatrixError
-from mla_dispatch.matrix import schema
+from mla_dispatch.matrix import schema, version1
 from mla_dispatch.matrix.consistency import inconsistencies, unknown
-from mla_dispatch.matrix.document import Document, Mistake, Place
-from mla_dispatch.matrix.names import OPS
 from mla_dispatch.matrix.schema import MATRIX_VERSION, Matrix
+from mla_dispatch.matrix.yaml_source import Mistake, Place, YamlSource
 
 FILE_NAME = "capability_matrix.yaml"
 MISTAKES_SHOWN = 10
+LABELLED = ((("kernels", "ops"), 3, "rule", "id"), (("known_bad",), 2, "known_bad entry", "distribution"))
 
 # By pydantic's type of error. Its own messages speak of tuples and instances.
 EXPECTED = {
@@ -50,62 +50,70 @@ def load_matrix(path: str | os.PathLike[str] | None = None) -> Matrix:
 
 @functools.lru_cache(maxsize=8)
 def parse_matrix(text: bytes, source: str) -> Matrix:
-    document = Document(text, source)
-    _check_version(document.data, source)
+    document = YamlSource(text, source)
+    model = version1.File if _version(document.data, source) == 1 else Matrix
     try:
-        matrix = Matrix.model_validate(document.data)
+        file = model.model_validate(document.data)
     except ValidationError as error:
-        raise _refusal(document, source, [_translate(entry) for entry in error.errors()]) from None
-    mistakes = list(inconsistencies(matrix))
+        raise _refusal(document, source, [_translate(model, entry) for entry in error.errors()]) from None
+    mistakes = list(inconsistencies(file) if isinstance(file, Matrix) else version1.inconsistencies(file))
     if mistakes or document.mistakes:
         raise _refusal(document, source, mistakes)
-    return matrix
+    return file if isinstance(file, Matrix) else version1.migrate(file)
 
 
-def _check_version(data: object, source: str) -> None:
+def _version(data: object, source: str) -> int:
     """First, because a newer file may differ in any way."""
     if not isinstance(data, dict):
-        raise MatrixError(f"{source} is not a capability matrix: it must map version, cache_formats and ops")
+        raise MatrixError(f"{source} is not a capability matrix: it must map version, kernels and architectures")
     version = data.get("version")
     if type(version) is int and version > MATRIX_VERSION:
         raise MatrixError(
             f"{source} is a version {version} matrix, and this release reads up to version {MATRIX_VERSION}; "
             "upgrade mla-dispatch"
         )
+    # A wrong version is reported as such, and not as every key of the other version.
+    return version if version in (1, MATRIX_VERSION) else 1 if "ops" in data else MATRIX_VERSION
 
 
-def _translate(error: Mapping[str, Any]) -> Mistake:
+def _translate(model: type[schema.Node], error: Mapping[str, Any]) -> Mistake:
     place, kind, given = tuple(error["loc"]), error["type"], error["input"]
     if kind == "missing":
         return Mistake(place, "is missing")
     if kind == "extra_forbidden":
-        fields = _node_at(place[:-1]).model_fields
+        fields = _node_at(model, place[:-1]).model_fields
         return Mistake(place, unknown("key", place[-1], (field.alias or name for name, field in fields.items())))
     if place[-1] == "[key]":
         place = place[:-1]
         if kind == "literal_error":
-            noun, known = ("op", OPS) if place[:-1] == ("ops",) else ("fact", get_args(schema.FactName))
-            return Mistake(place, unknown(noun, given, known))
+            return Mistake(place, unknown("fact", given, get_args(schema.FactName)))
     if "in" in place[:-1] and isinstance(place[-1], str):  # one error for each type that a value may have
         return Mistake(place[:-1], f"must be a whole number, a name, true or false, got {given!r}")
-    if kind == "model_type" and _node_at(place) is schema.Condition:
-        return Mistake(place, f"must be a condition such as {{in: [64]}} or {{min: 1, max: 64}}, got {given!r}")
+    if kind == "model_type" and _node_at(model, place) is schema.Condition:
+        return Mistake(place, f"must be a condition such as [32, 64] or {{min: 1, max: 64}}, got {given!r}")
     demand = f"must be {EXPECTED[kind]}" if kind in EXPECTED else error["msg"].replace("Input should", "must")
     return Mistake(place, f"{demand}, got {'nothing' if given is None else repr(given)[:60]}")
 
 
-def _node_at(place: Place) -> type[schema.Node]:
+def _node_at(model: type[schema.Node], place: Place) -> type[schema.Node]:
     """The part of the schema that describes the mapping at `place`."""
-    if not place:
-        return Matrix
-    if place[0] != "ops":
-        return schema.KnownBad if place[0] == "known_bad" else schema.CacheFormats
-    if len(place) <= 3:
-        return schema.Rule
+    match place:
+        case ():
+            return model
+        case ("known_bad", *_):
+            return schema.KnownBad
+        case ("cache_formats", *_):
+            return schema.CacheFormats
+        case ("ops", _, _):
+            return version1.Rule
+        case ("kernels", _, _):
+            return schema.Rule
+        case ("architectures", _, _, _):
+            return schema.Choice
     return schema.Needs if place[3] == "needs" else schema.Condition
 
 
-def _refusal(document: Document, source: str, mistakes: list[Mistake]) -> MatrixError:
+def _refusal(document: YamlSource, source: str, mistakes: list[Mistake]) -> MatrixError:
     located = {
         (mistake.line or document.line_of(mistake.place), f"{_name(document.data, mistake.place)}: {mistake.text}")
         for mistake in (*document.mistakes, *mistakes)
@@ -118,8 +126,8 @@ def _refusal(document: Document, source: str, mistakes: list[Mistake]) -> Matrix
 
 def _name(data: Any, place: Place) -> str:
     """`place` for a reader, who knows a rule by its id and a known-bad build by its distribution."""
-    for section, depth, noun, key in (("ops", 3, "rule", "id"), ("known_bad", 2, "known_bad entry", "distribution")):
-        if place[:1] == (section,) and len(place) >= depth and isinstance(position := place[depth - 1], int):
+    for sections, depth, noun, key in LABELLED:
+        if place and place[0] in sections and len(place) >= depth and isinstance(position := place[depth - 1], int):
             try:
                 label = functools.reduce(lambda node, step: node[step], place[:depth], data)[key]
             except (LookupError, TypeError):

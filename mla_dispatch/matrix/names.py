@@ -1,35 +1,28 @@
-"""The ops, backends and kernels that a matrix may name."""
+"""The backends and kernels that a matrix may name."""
 
-OPS = ("write", "scores", "top_k", "attend")
+import functools
+import re
+from pathlib import Path
+
+from mla_dispatch.facts import OPS
+
 BACKENDS = ("flashmla", "flashinfer", "deepgemm", "cuda", "triton", "torch")
 VENDORS = ("flashmla", "flashinfer", "deepgemm")
 LAST_RESORT = "torch"
+PACKAGE = Path(__file__).parent.parent
 
-# The fastest indexer depends on the kind of batch, so `scores` is routed once for each.
-# Route name -> (op, kind of batch).
-ROUTES = {
-    "write": ("write", "decode"),
-    "scores": ("scores", "decode"),
-    "scores.speculative": ("scores", "speculative"),
-    "scores.ragged": ("scores", "ragged"),
-    "top_k": ("top_k", "decode"),
-    "attend": ("attend", "decode"),
-}
 
-# Kernel "x.y" is made by the function `y` of the module `mla_dispatch.backends.x_ops`.
-KERNELS = {
-    "write": ("triton.write", "torch.write"),
-    "scores": ("deepgemm.scores", "cuda.scores", "triton.scores", "torch.scores"),
-    "top_k": ("cuda.top_k", "triton.top_k", "torch.top_k"),
-    "attend": (
-        "flashinfer.packed_decode",
-        "flashinfer.trtllm_decode",
-        "flashmla.sparse_decode",
-        "flashmla.sparse_prefill",
-        "cuda.attend",
-        "cuda.attend_wide",
-        "cuda.attend_slim",
-        "triton.attend",
-        "torch.attend",
-    ),
-}
+def kernel_names(op: str) -> list[str]:
+    """A kernel whose name begins with another op's is that op's."""
+    others = tuple(other for other in OPS if other != op)
+    return [f"{backend}.{name}" for backend in BACKENDS for name in _defined(backend) if not name.startswith(others)]
+
+
+@functools.cache
+def _defined(backend: str) -> list[str]:
+    """Read from the source, since importing a kernel would import its library."""
+    modules = PACKAGE.glob(f"kernels/{backend}/**/*.py")
+    names = [file.stem for file in modules if re.search(r"^(def bind\(|bind =)", file.read_text("utf-8"), re.M)]
+    for file in PACKAGE.glob(f"backends/{backend}_*.py"):
+        names += re.findall(r"^def ([a-z]\w*)\(binding", file.read_text("utf-8"), re.M)
+    return sorted(names)

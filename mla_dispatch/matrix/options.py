@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.matrix.names import BACKENDS, OPS
+from mla_dispatch.facts import OPS
+from mla_dispatch.matrix.names import BACKENDS
 
 # Route name -> (the most tokens, or None for the rest; rule id), in rising order of tokens.
 Tuning = Mapping[str, Sequence[tuple[int | None, str]]]

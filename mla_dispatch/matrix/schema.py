@@ -1,10 +1,13 @@
 """The shape of a capability matrix file."""
 
+import hashlib
+import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
-MATRIX_VERSION = 1
+MATRIX_VERSION = 2
+ARCHITECTURE = re.compile(r"sm(?P<sm>[1-9]\d*)(?P<onward>\+?)|other|cpu")
 
 Positive = Annotated[StrictInt, Field(gt=0)]
 Text = Annotated[StrictStr, Field(min_length=1)]
@@ -27,6 +30,12 @@ FactName = Literal[
     "batch",
     "tokens",
 ]
+# The formats that each op touches. A kernel must list those that it takes.
+FORMAT_FACTS: dict[str, tuple[FactName, ...]] = {
+    "write": ("cache_format", "index_format"),
+    "scores": ("index_format",),
+    "attend": ("cache_format",),
+}
 
 
 class Node(BaseModel):
@@ -40,7 +49,8 @@ class Condition(Node):
     multiple_of: Positive | None = None
 
 
-Conditions = dict[FactName, Condition]
+# A list of values stands for {in: [...]}.
+Conditions = dict[FactName, Annotated[Condition, BeforeValidator(lambda v: {"in": v} if isinstance(v, list) else v)]]
 
 
 class Needs(Node):
@@ -55,15 +65,14 @@ class Needs(Node):
 
 
 class Rule(Node):
+    """A kernel: what it takes, and what it needs."""
+
     id: Text
-    kernel: str
-    sm: tuple[StrictInt, ...]
-    portable: StrictBool = False  # also applies, unchecked, to GPUs that `sm` does not list
-    min_sm: StrictInt = 0  # the oldest GPU that `portable` reaches
-    cpu: Literal["never", "interpreter", "always"] = "never"
+    formerly: tuple[Text, ...] = ()  # ids that saved tunings may know it by
+    kernel: str = Field(alias="code")
+    when: Conditions = Field({}, alias="takes")
+    features: tuple[str, ...] = ()
     needs: Needs = Needs()
-    when: Conditions = {}  # what the kernel can do
-    fastest_when: tuple[Conditions, ...] = ()  # where it keeps its place in the order: any one of these
     cudagraph: StrictBool
     checked: dict[int, Checked] = {}
     tolerance: float | None = Field(None, gt=0)  # the relative error of a kernel that rounds more than the others
@@ -73,11 +82,24 @@ class Rule(Node):
     def backend(self) -> str:
         return self.kernel.partition(".")[0]
 
-    def reaches(self, sm: int) -> bool:
-        return sm in self.sm or (self.portable and sm >= self.min_sm)
-
     def checked_on(self, sm: int | None) -> Checked:
         return "ran" if sm is None else self.checked.get(sm, "unchecked")
+
+
+class Choice(Node):
+    """A place in an architecture's list."""
+
+    kernel: Text
+    when: Conditions = {}
+
+    @property
+    def requires(self) -> set[str]:
+        """The kernels that must be able to run for this place to count."""
+        return {self.kernel}
+
+
+# A bare id stands for {kernel: id}.
+Choices = tuple[Annotated[Choice, BeforeValidator(lambda v: {"kernel": v} if isinstance(v, str) else v)], ...]
 
 
 class CacheFormats(Node):
@@ -99,11 +121,49 @@ class KnownBad(Node):
     fix: Text
 
 
-class Matrix(Node):
+class MatrixFile(Node):
+    """What every version of the file has."""
+
     version: Positive
     cache_formats: CacheFormats
     known_bad: tuple[KnownBad, ...] = ()
-    ops: dict[Literal["write", "scores", "top_k", "attend"], tuple[Rule, ...]]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+
+class Matrix(MatrixFile):
+    kernels: dict[str, tuple[Rule, ...]]  # by op
+    architectures: dict[str, dict[str, Choices]]  # by architecture, then by op
 
     def rules(self, op: str) -> tuple[Rule, ...]:
-        return next((rules for name, rules in self.ops.items() if name == op), ())
+        return self.kernels.get(op, ())
+
+    def sms(self, onward: bool = False) -> list[int]:
+        """The SM versions that have lists of their own, or those from which `smN+` lists apply."""
+        names = filter(None, map(ARCHITECTURE.fullmatch, self.architectures))
+        return sorted(int(name["sm"]) for name in names if name["sm"] and bool(name["onward"]) == onward)
+
+    def architecture_of(self, sm: int | None) -> str:
+        """None is the CPU."""
+        if sm is None:
+            return "cpu"
+        names = (f"sm{sm}", *(f"sm{oldest}+" for oldest in reversed(self.sms(onward=True)) if oldest <= sm))
+        return next((name for name in names if name in self.architectures), "other")
+
+    def choices(self, op: str, sm: int | None) -> tuple[Choice, ...]:
+        return self.architectures.get(self.architecture_of(sm), {}).get(op, ())
+
+    def listed(self, sm: int | None) -> list[Rule]:
+        """The kernels that the device's lists name."""
+        named = {choice.kernel for op in self.kernels for choice in self.choices(op, sm)}
+        return [rule for rules in self.kernels.values() for rule in rules if rule.id in named]
+
+    def homes(self, rule: Rule) -> list[str]:
+        """The architectures whose lists name the kernel."""
+        return [
+            name
+            for name, lists in self.architectures.items()
+            if any(choice.kernel == rule.id for choices in lists.values() for choice in choices)
+        ]

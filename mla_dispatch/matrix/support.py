@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from mla_dispatch.matrix.names import OPS
-from mla_dispatch.matrix.schema import Condition, Conditions, KnownBad, Matrix, Needs, Rule
+from mla_dispatch.facts import FEATURES, OPS
+from mla_dispatch.matrix.schema import Choice, Condition, Conditions, KnownBad, Matrix, Needs, Rule
 
 Row = Sequence[str]
 NOT_OFFERED = "-"
@@ -21,8 +21,8 @@ def every_rule(matrix: Matrix) -> Iterator[tuple[str, Rule]]:
 
 
 def architectures(matrix: Matrix) -> list[int]:
-    """Each SM version that a rule lists or makes a claim about. CI has a job for each."""
-    return sorted({sm for _, rule in every_rule(matrix) for sm in (*rule.sm, *rule.checked)})
+    """Each SM version that has lists of its own. CI has a job for each."""
+    return matrix.sms()
 
 
 def support_rows(matrix: Matrix) -> list[Row]:
@@ -30,8 +30,10 @@ def support_rows(matrix: Matrix) -> list[Row]:
     sms = architectures(matrix)
     rows: list[Row] = [("op", "rule", *(f"SM{sm}" for sm in sms), "other GPUs")]
     for op, rule in every_rule(matrix):
-        others = (f"unchecked, SM{rule.min_sm}+" if rule.min_sm else "unchecked") if rule.portable else NOT_OFFERED
-        rows.append((op, rule.id, *(rule.checked_on(sm) if rule.reaches(sm) else NOT_OFFERED for sm in sms), others))
+        homes = matrix.homes(rule)
+        marks = (rule.checked_on(sm) if f"sm{sm}" in homes else NOT_OFFERED for sm in sms)
+        onward = [f"unchecked, SM{sm}+" for sm in matrix.sms(onward=True) if f"sm{sm}+" in homes]
+        rows.append((op, rule.id, *marks, "unchecked" if "other" in homes else next(iter(onward), NOT_OFFERED)))
     return rows
 
 
@@ -39,14 +41,17 @@ def support_page(matrix: Matrix) -> str:
     parts = [
         "# Supported GPUs and kernels",
         "Generated from `capability_matrix.yaml` by `mla-dispatch matrix --format markdown > docs/support.md`.\n"
-        "For each op, the first rule that passes wins. `mla-dispatch doctor` shows the outcome on your machine, and\n"
+        "In each list, the first kernel that fits wins. `mla-dispatch doctor` shows the outcome on your machine, and\n"
         "[matrix.md](matrix.md) explains the terms.",
         _table(support_rows(matrix)),
         _table([("mark", "meaning"), *LEGEND]),
     ]
     for op in OPS:
         rows = [_describe_rule(rule) for rule in matrix.rules(op)]
-        parts += [f"## {op}", _table([("rule", "library", "takes", "preferred with", "graphs", "why"), *rows])]
+        parts += [f"## {op}", _table([("rule", "library", "takes", "features", "graphs", "why"), *rows])]
+        parts.append(_table([("on", "in this order"), *_order_rows(matrix, op)]))
+    features = [(f"`{name}`", ", ".join(feature.ops), feature.meaning) for name, feature in FEATURES.items()]
+    parts += ["## Features", _table([("feature", "demanded of", "meaning"), *features])]
     parts += ["## Cache formats", _table([("option", "spelling", "gives"), *_format_rows(matrix)])]
     if matrix.known_bad:
         rows = [_describe_build(bad) for bad in matrix.known_bad]
@@ -64,15 +69,25 @@ def _code(names: Iterable[str]) -> str:
 
 
 def _describe_rule(rule: Rule) -> Row:
-    preferred = "<br>or ".join(_describe_conditions(conditions) for conditions in rule.fastest_when)
     return (
         rule.id,
         "; ".join((rule.backend, *_describe_needs(rule.needs))),
         _describe_conditions(rule.when),
-        preferred or "all of that",
+        _code(rule.features),
         "yes" if rule.cudagraph else "no",
         rule.why,
     )
+
+
+def _order_rows(matrix: Matrix, op: str) -> Iterator[Row]:
+    sharing: dict[str, list[str]] = {}
+    for name, lists in matrix.architectures.items():
+        sharing.setdefault("<br>".join(map(_describe_choice, lists.get(op, ()))), []).append(name)
+    return ((", ".join(names), order) for order, names in sharing.items())
+
+
+def _describe_choice(choice: Choice) -> str:
+    return f"{choice.kernel}, with {_describe_conditions(choice.when)}" if choice.when else choice.kernel
 
 
 def _describe_needs(needs: Needs) -> Iterator[str]:

@@ -41,6 +41,12 @@ class Gpu(Record):
     uuid: str | None = None
     nvml_index: int | None = None  # as nvidia-smi counts
     mig: bool = False
+    routed_from: PositiveInt | None = None  # the real SM version, where MLA_DISPATCH_ROUTE_AS gave `sm` another
+
+    @property
+    def real_sm(self) -> int:
+        """What to compile for. `sm` says which kernels, tiles and instructions to use."""
+        return self.routed_from or self.sm
 
 
 class Toolchain(Record):

@@ -12,7 +12,7 @@ import torch
 from mla_dispatch.probing import signatures
 from mla_dispatch.probing.environment import Library
 from mla_dispatch.probing.installed import Installation, locate
-from mla_dispatch.probing.offers import COPIES, Build, Copy, UnsupportedError
+from mla_dispatch.probing.known_libraries import COPIES, Build, Copy, UnsupportedError
 
 # The feature of a copy that was not imported, so that only a launch can show whether it loads.
 READ_FROM_SOURCE = "read_from_source"

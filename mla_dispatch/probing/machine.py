@@ -5,6 +5,7 @@ import platform
 
 import torch
 
+from mla_dispatch.probing.cards import routed
 from mla_dispatch.probing.compilers import find_nvcc, find_ptxas, limit_to_ptxas, release_of
 from mla_dispatch.probing.driver import Driver, read_driver
 from mla_dispatch.probing.environment import Environment, Toolchain
@@ -23,13 +24,13 @@ def probe(device: torch.device | str | int | None = None) -> Environment:
 
 def probe_without(device: torch.device, backends: frozenset[str]) -> Environment:
     """As `probe`, without importing the libraries of `backends`."""
-    gpu = read_gpu(device.index) if device.type == "cuda" else None
+    gpu = routed(read_gpu(device.index)) if device.type == "cuda" else None
     libraries = probe_libraries(backends)
     environment = Environment(
         gpu=gpu,
         gpus=tuple(map(read_gpu, range(torch.cuda.device_count()))) if gpu else (),
-        toolchain=_toolchain(_driver(), gpu.sm if gpu else None),
-        libraries=tuple(limit_to_ptxas(library, gpu.sm) for library in libraries) if gpu else libraries,
+        toolchain=_toolchain(_driver(), gpu.real_sm if gpu else None),
+        libraries=tuple(limit_to_ptxas(library, gpu.real_sm) for library in libraries) if gpu else libraries,
     )
     return environment.with_verdicts(*load_verdicts(environment))
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from mla_dispatch.errors import ConfigError, FallbackWarning, NoKernelError, require_positive_int
-from mla_dispatch.facts import OPS
 from mla_dispatch.matrix.cache_formats import resolve_cache_format, resolve_index_format
-from mla_dispatch.matrix.decide import decide
+from mla_dispatch.matrix.choose import decide
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import describe_problem
 from mla_dispatch.matrix.loading import load_matrix
@@ -151,8 +150,7 @@ class _Planner:
         """Those that cannot be chosen, so that their libraries need not be imported."""
         matrix = load_matrix(self.request.matrix)
         sm = read_gpu(self.device.index).sm if self.device.type == "cuda" else None
-        rules = [rule for op in OPS for rule in matrix.rules(op)]
-        possible = {rule.backend for rule in rules if (rule.reaches(sm) if sm else rule.cpu != "never")}
+        possible = {rule.backend for rule in matrix.listed(sm)}
         return frozenset({*VENDORS} - possible | {*self.request.options.disabled})
 
 

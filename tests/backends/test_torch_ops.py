@@ -8,7 +8,7 @@ import mla_dispatch as md
 from mla_dispatch import reference
 from mla_dispatch.backends import torch_ops
 from mla_dispatch.errors import FallbackWarning
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from tests.conformance import data
 from tests.conformance.rules import BASE, DEVICE
 from tests.runtime.steps import Step, make_plan

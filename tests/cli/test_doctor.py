@@ -6,8 +6,8 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch.cli import COMMANDS, doctor, main
+from mla_dispatch.facts import OPS
 from mla_dispatch.matrix.loading import default_path
-from mla_dispatch.matrix.names import OPS
 from mla_dispatch.model_config import PRESETS
 from mla_dispatch.runtime.tuning import save_tuning
 
@@ -172,7 +172,7 @@ def test_stored_tuning_reaches_plan_and_doctor(run, model, device):
 
 def test_a_report_from_another_matrix_says_so(run, tmp_path):
     matrix = tmp_path / "matrix.yaml"
-    matrix.write_text(default_path().read_text().replace("id: torch-write", "id: own-write"))
+    matrix.write_text(default_path().read_text().replace("torch-write", "own-write"))
     file = save(tmp_path / "report.json", run("--matrix", matrix, "--json"))
     assert "another capability matrix" in run("--env", file)
     assert "another capability matrix" not in run("--env", file, "--matrix", matrix)

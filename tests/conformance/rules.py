@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.matrix.checks import unmet
+from mla_dispatch.facts import OPS, ROUTES
 from mla_dispatch.matrix.decision import Band
 from mla_dispatch.matrix.loading import load_matrix
-from mla_dispatch.matrix.names import OPS, ROUTES, VENDORS
+from mla_dispatch.matrix.names import VENDORS
+from mla_dispatch.matrix.obstacles import unmet
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request
@@ -94,7 +95,7 @@ def _decide(op, backend, shape, traits, max_tokens=512, max_context=131072):
 
 
 def serves(rule, shape, kind):
-    if shape.sm120_tiles and not (ON_GPU and is_ours(rule) and rule.backend != "torch" and 120 in rule.sm):
+    if shape.sm120_tiles and not (ON_GPU and is_ours(rule) and rule.backend != "torch" and rule in MATRIX.listed(120)):
         return False
     op = op_of(rule)
     route = next(name for name, (of, batch) in ROUTES.items() if of == op and (op != "scores" or batch == kind))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from tests.conformance import data
 from tests.conformance.rules import BASE, DEVICE, Shape, cases, op_of, plan_with, require
 from tests.conformance.verdicts import assert_attend, assert_scores, assert_select, assert_top_k, assert_written

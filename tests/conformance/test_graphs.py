@@ -8,7 +8,7 @@ import torch
 import mla_dispatch as md
 from mla_dispatch import reference
 from mla_dispatch.errors import CaptureError
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from tests.conformance import data
 from tests.conformance.rules import BASE, DEVICE, Shape, cases, plan_with, require
 from tests.conformance.verdicts import assert_attend, assert_select, assert_written

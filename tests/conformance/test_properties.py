@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from tests.conformance import data
 from tests.conformance.rules import ON_GPU, Shape, cases, op_of, plan_with, serves
 from tests.conformance.verdicts import assert_attend, assert_scores, assert_top_k, assert_written

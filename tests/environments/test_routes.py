@@ -5,7 +5,7 @@ import pytest
 import mla_dispatch as md
 from mla_dispatch.matrix.names import VENDORS
 from mla_dispatch.matrix.options import Options
-from mla_dispatch.probing.supposing import suppose
+from mla_dispatch.probing.cards import suppose
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request, require_served
 from tests.contract.releases import RECORDS

@@ -10,8 +10,9 @@ from mla_dispatch.matrix.loading import default_path, load_matrix, parse_matrix
 from mla_dispatch.matrix.schema import FactName
 from mla_dispatch.problem import Problem
 
-FILE = Path(__file__).with_name("small_matrix.yaml")
+FILE = Path(__file__).with_name("small_version1.yaml")
 TEXT = FILE.read_text()
+TEXT_2 = FILE.with_name("small_matrix.yaml").read_text()
 
 
 def refusal(text):
@@ -71,10 +72,30 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("good", "bad", "message"), MISTAKES, ids=[bad for _, bad, _ in MISTAKES])
-def test_a_mistake_is_named_with_its_rule_and_line(good, bad, message):
-    line = TEXT[: TEXT.rindex(good)].count("\n") + 1
-    assert f"m.yaml:{line}: {message}" in refusal(bad.join(TEXT.rsplit(good, 1)))
+MISTAKES_2 = [
+    ("formerly:", "formally:", "rule narrow: formally: unknown key 'formally'; use one of id, formerly, code, takes"),
+    ("triton.attend", "triton.atend", "rule narrow: code: unknown attend kernel 'triton.atend'; did you mean"),
+    ("triton.attend", "triton.write", "rule narrow: code: unknown attend kernel 'triton.write'"),
+    ("[bf16, fp8_ds_mla]", "[bf16, fp8]", "rule narrow: takes.cache_format: unknown value 'fp8'"),
+    ("{index_format: [fp8], batch", "{batch", "rule paged-scores: takes.index_format: is missing; list any of fp8"),
+    ("arbitrary_scales", "arbitary_scales", "rule wide: features: unknown attend feature 'arbitary_scales'; did you"),
+    ("120: compiled", "89: compiled", "rule narrow: checked: there is no list under architectures.sm89"),
+    ("- narrow", "- narow", "architectures.sm90.attend.2: unknown attend kernel 'narow'; did you mean narrow?"),
+    ("wide, when:", "wide, if:", "architectures.sm90.attend.1.if: unknown key 'if'; use one of kernel, when"),
+    ("{min: 129}", "[129]", "architectures.sm90.attend.1.when.tokens: takes only `min` and `max`"),
+    ("sm80+:", "ampere:", "architectures.ampere: is not an architecture"),
+    ("cpu: *portable", "cpu: {write: []}", "architectures.cpu.scores: is missing"),
+    ("cpu: *portable", "cpu: {<<: *portable, attend: [wide]}", "architectures.cpu.attend.0: only torch and triton"),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "good", "bad", "message"),
+    [pytest.param(text, *row, id=row[1]) for text, rows in ((TEXT, MISTAKES), (TEXT_2, MISTAKES_2)) for row in rows],
+)
+def test_a_mistake_is_named_with_its_rule_and_line(text, good, bad, message):
+    line = text[: text.rindex(good)].count("\n") + 1
+    assert f"m.yaml:{line}: {message}" in refusal(bad.join(text.rsplit(good, 1)))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +117,7 @@ def test_all_mistakes_are_reported_at_once():
 
 
 def test_a_newer_file_asks_for_an_upgrade_whatever_else_it_holds():
-    assert refusal("version: 2\nnovelty: true").endswith("reads up to version 1; upgrade mla-dispatch")
+    assert refusal("version: 3\nnovelty: true").endswith("reads up to version 2; upgrade mla-dispatch")
 
 
 @pytest.mark.parametrize(

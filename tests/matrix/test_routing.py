@@ -7,12 +7,13 @@ import pytest
 
 from mla_dispatch import ModelSpec
 from mla_dispatch.errors import ConfigError, NoKernelError
+from mla_dispatch.matrix.explain import explain
 from mla_dispatch.matrix.loading import default_path, load_matrix
 from mla_dispatch.matrix.names import VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.matrix.support import architectures, every_rule
+from mla_dispatch.probing.cards import suppose
 from mla_dispatch.probing.environment import Environment, Library, Toolchain
-from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request, require_served
 
@@ -62,7 +63,7 @@ def test_every_problem_gets_checked_kernels_and_every_other_rule_a_reason(sm, li
         decision = require_served(decide_request(request, environment, traits))
         assert decision.cudagraph
         for band in chosen(decision):
-            assert sm in band.rule.sm
+            assert band.rule in MATRIX.listed(sm)
             assert band.candidate.library.status == "ok"
             if band.rule.backend not in VENDORS:
                 assert band.rule.checked_on(sm) in ("ran", "compiled"), band.rule.id
@@ -93,12 +94,22 @@ def test_an_fp4_indexer_cache_is_refused_without_deepgemm(sm):
         require_served(decided(ONLY_TRITON, sm, index_cache_dtype="fp4"))
 
 
-@pytest.mark.parametrize("sm", [80, 86, 89, 110, 130])
+@pytest.mark.parametrize("sm", [87, 110, 130])
 def test_a_gpu_that_the_matrix_does_not_list_gets_portable_rules_marked_unchecked(sm):
     everything = (TRITON, *(copy for recorded in RECORDED.values() for copy in recorded.libraries))
     decision = decided(Environment(libraries=everything), sm, kv_cache_dtype="fp8")
     described = [band for bands in decision.to_dict()["ops"].values() for band in bands]
     assert [(band["backend"], band["checked"]) for band in described] == [("triton", "unchecked")] * 4
+
+
+@pytest.mark.parametrize("sm", [80, 100, 120])
+def test_a_gpu_routed_as_another_card_takes_its_lists_without_the_vendors(sm):
+    real = suppose(RECORDED["flashinfer-0.7.8"], sm)
+    imitation = real.model_copy(update={"gpu": real.gpu.model_copy(update={"routed_from": 90})})
+    decision = decide_request(Request(SPEC, Options(), "fp8"), imitation)
+    without_vendors = decide_request(Request(SPEC, Options.from_arguments(disable=VENDORS), "fp8"), real)
+    assert decision.routes == without_vendors.routes
+    assert f"MLA_DISPATCH_ROUTE_AS=sm{sm} is on" in explain(decision)
 
 
 def test_there_are_recorded_environments():

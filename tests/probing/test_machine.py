@@ -11,9 +11,9 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch.probing import compilers, gpu, machine
+from mla_dispatch.probing.cards import parse_architecture, suppose
 from mla_dispatch.probing.driver import Driver, read_driver
 from mla_dispatch.probing.environment import Library, Verdict
-from mla_dispatch.probing.supposing import parse_architecture, suppose
 
 # As CUDA lists them. NVML has them in another order, and knows the last as an instance of its GPU 3.
 CUDA_DEVICES = [
@@ -92,6 +92,32 @@ def test_a_gpu_is_still_probed_when_nvml_fails(monkeypatch):
 def test_a_wrong_device(device, cause):
     with pytest.raises(md.MLADispatchError, match=cause):
         md.probe(device)
+
+
+@pytest.mark.usefixtures("mixed_gpus")
+@pytest.mark.parametrize(
+    ("text", "sm", "shared"), [("sm80", 80, 166912), ("RTX 4090", 89, 101376), ("12.0", 120, 101376)]
+)
+def test_a_gpu_is_routed_as_another_card_on_its_own_sms(monkeypatch, text, sm, shared):
+    monkeypatch.setenv("MLA_DISPATCH_ROUTE_AS", text)
+    found = md.probe("cuda:1").gpu
+    assert (found.sm, found.shared_memory, found.sm_count, found.real_sm) == (sm, shared, 132, 90)
+    assert md.probe("cpu").gpu is None
+
+
+@pytest.mark.usefixtures("mixed_gpus")
+def test_routing_a_gpu_as_itself_changes_nothing(monkeypatch):
+    plain = md.probe("cuda:1")
+    monkeypatch.setenv("MLA_DISPATCH_ROUTE_AS", "sm90")
+    assert md.probe("cuda:1") == plain
+
+
+@pytest.mark.usefixtures("mixed_gpus")
+@pytest.mark.parametrize("text", ["sm90", "sm80", "sm130", "ampere"])
+def test_a_card_that_the_gpu_cannot_imitate_is_refused(monkeypatch, text):
+    monkeypatch.setenv("MLA_DISPATCH_ROUTE_AS", text)
+    with pytest.raises(md.MLADispatchError, match=f"MLA_DISPATCH_ROUTE_AS .*'{text}'"):
+        md.probe("cuda:0")
 
 
 @pytest.mark.usefixtures("mixed_gpus")
@@ -186,6 +212,22 @@ def test_a_bad_environment_names_its_cause(document, cause):
 def test_spellings_of_an_architecture():
     assert {parse_architecture(text) for text in ("sm120", "SM_120", "sm_120a", "120", "12.0")} == {120}
     assert {parse_architecture(text) for text in ("sm90", "9.0", "90a")} == {90}
-    for text in ("hopper", "12", "sm9", ""):
+    for text in ("hopper", "12", "sm9", "", "RTX 6000", "A1000", "A100 or H100", "MI300X"):
         with pytest.raises(md.MLADispatchError, match="--arch"):
             parse_architecture(text)
+
+
+@pytest.mark.parametrize(
+    ("sm", "names"),
+    [
+        (80, ["a100", "NVIDIA A100-SXM4-80GB", "A800"]),
+        (86, ["A10G", "RTX A6000", "3090 Ti", "NVIDIA A40"]),
+        (89, ["RTX 4090", "rtx4090", "4090D", "NVIDIA GeForce RTX 4090", "L4", "L40S", "RTX 6000 Ada Generation"]),
+        (90, ["H100", "NVIDIA H100 80GB HBM3", "h200", "H20", "GH200"]),
+        (100, ["B200", "GB200"]),
+        (120, ["RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000", "RTX 5090"]),
+        (121, ["DGX Spark", "dgx-spark", "NVIDIA GB10"]),
+    ],
+)
+def test_names_of_gpus(sm, names):
+    assert [parse_architecture(name) for name in names] == [sm] * len(names)

@@ -1,7 +1,7 @@
 import pytest
 
 import mla_dispatch as md
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from tests.conformance import data
 from tests.conformance.rules import cases, op_of, plan_with
 from tests.runtime.steps import Step, make_plan

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.matrix.names import ROUTES
+from mla_dispatch.facts import ROUTES
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.samples import Call
 from mla_dispatch.ops.workspace import Workspace

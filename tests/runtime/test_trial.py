@@ -7,11 +7,11 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch.errors import NoKernelError
-from mla_dispatch.matrix.names import OPS
+from mla_dispatch.facts import OPS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.ops.binding import Binding
+from mla_dispatch.probing.cards import suppose
 from mla_dispatch.probing.environment import Library, Verdict
-from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.probing.verdicts import load_verdicts
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime import executor, trial

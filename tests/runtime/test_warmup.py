@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.matrix.names import OPS, VENDORS
+from mla_dispatch.facts import OPS
+from mla_dispatch.matrix.names import VENDORS
 from mla_dispatch.runtime import executor
 from tests.conformance import data
 from tests.conformance.rules import BASE, Shape

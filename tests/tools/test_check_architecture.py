@@ -10,7 +10,7 @@ from mla_dispatch.kernels.variant import example
 from mla_dispatch.matrix.loading import parse_matrix
 from tools.check_architecture import card, check_program, uncompiled_rules
 
-TEXT = (Path(__file__).parent.parent / "matrix" / "small_matrix.yaml").read_bytes()
+TEXT = (Path(__file__).parent.parent / "matrix" / "small_version1.yaml").read_bytes()
 KERNELS = {"triton.scores", "triton.attend"}
 
 

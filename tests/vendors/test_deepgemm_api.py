@@ -7,8 +7,8 @@ import torch
 
 from mla_dispatch.backends.deepgemm_api import DeepGemm
 from mla_dispatch.ops.binding import Binding
+from mla_dispatch.probing.cards import suppose
 from mla_dispatch.probing.environment import Environment, Library
-from mla_dispatch.probing.supposing import suppose
 from mla_dispatch.problem import Problem
 from tests.vendors.cases import spec_of
 

@@ -16,9 +16,9 @@ from mla_dispatch.cli.doctor.report import Recording, Report, read_recording
 from mla_dispatch.cli.doctor.verify import verify_candidates
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations import vllm
+from mla_dispatch.probing.cards import parse_architecture, suppose
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe_without, with_idle_gpus_noted
-from mla_dispatch.probing.supposing import parse_architecture, suppose
 from mla_dispatch.runtime.planner import decide_request
 
 EXIT_NOT_READY = 1

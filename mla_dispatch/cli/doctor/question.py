@@ -10,11 +10,11 @@ from pydantic import Field, PositiveInt
 
 from mla_dispatch.cli.arguments import DEFAULT_MODEL
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.formats import Scales
+from mla_dispatch.facts import Scales
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.model_config import heads_per_rank
 from mla_dispatch.probing.environment import Record
-from mla_dispatch.problem import CacheTraits
+from mla_dispatch.problem import CacheTraits, PlanOptions
 from mla_dispatch.runtime.planner import Request
 from mla_dispatch.spec import ModelSpec
 
@@ -22,16 +22,12 @@ SHAPE_OPTIONS = ("kv_cache_dtype", "index_cache_dtype", "page_size", "determinis
 PLAIN_OPTIONS = (*SHAPE_OPTIONS, "max_tokens", "max_context", "strict", "scales")
 
 
-class Question(Record):
+class Question(Record, PlanOptions):  # type: ignore[misc]  # mypy does not see that Record is frozen too
     model: str
     tp: PositiveInt = 1
     spec: ModelSpec  # the config's file may not exist where a report is read
     kv_cache_dtype: str = str(Request.kv_cache_dtype)
     index_cache_dtype: str = str(Request.index_cache_dtype)
-    page_size: int = Request.page_size
-    max_tokens: int = Request.max_tokens
-    max_context: int = Request.max_context
-    deterministic: bool = False
     strict: bool = False
     scales: Scales = "pow2"
     backends: dict[str, str] = Field(default_factory=dict)
@@ -44,17 +40,8 @@ class Question(Record):
 
     def request(self, matrix: str | None) -> Request:
         options = Options.from_arguments(self.backends, self.disabled, self.strict)
-        return Request(
-            self.spec,
-            replace(options, disabled=self.disabled),
-            self.kv_cache_dtype,
-            self.index_cache_dtype,
-            matrix,
-            page_size=self.page_size,
-            max_tokens=self.max_tokens,
-            max_context=self.max_context,
-            deterministic=self.deterministic,
-        )
+        options = replace(options, disabled=self.disabled)
+        return Request(self.spec, options, self.kv_cache_dtype, self.index_cache_dtype, matrix, **self.plan_options())
 
     def has_shape_of(self, other: "Question") -> bool:
         """Whether timings made for one hold for the other."""

@@ -7,8 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from mla_dispatch.cli.doctor.report import Report
+from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.explain import chosen_kernels
-from mla_dispatch.matrix.names import LAST_RESORT, ROUTES
+from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.probing.environment import Environment, Gpu, Library
 from mla_dispatch.probing.libraries import READ_FROM_SOURCE
 

@@ -1,6 +1,5 @@
 """The doctor's findings, as JSON and back."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ from mla_dispatch.cli.doctor.verify import Outcome
 from mla_dispatch.documents import read_object
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.decision import Candidate, Decision
+from mla_dispatch.matrix.explain import describe_routing
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.probing.environment import Environment, Record, require_version
 from mla_dispatch.runtime.planner import Request, tuning_for
@@ -97,6 +97,7 @@ class Report:
 
     def _other_warnings(self) -> Iterator[str]:
         decision, recording = self.decision, self.recording
+        yield from describe_routing(decision)
         yield from self.question.caveats
         if decision.environment.gpu and decision.falls_back("scores"):
             yield "scores runs on the torch indexer, which is many times slower and turns CUDA graphs off"
@@ -114,4 +115,4 @@ class Report:
             yield f"the capability matrix is {custom}, and not the one that ships"
 
     def _matrix_digest(self) -> str:
-        return hashlib.sha256(load_matrix(self.request.matrix).model_dump_json().encode()).hexdigest()[:16]
+        return load_matrix(self.request.matrix).digest

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from mla_dispatch.cli.doctor.child import Job
 from mla_dispatch.cli.doctor.supervisor import Supervisor
+from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.decision import Candidate, Decision
-from mla_dispatch.matrix.names import ROUTES
 from mla_dispatch.ops.samples import Call
 from mla_dispatch.probing.environment import Environment, Verdict
 from mla_dispatch.probing.verdicts import store_verdict

@@ -6,7 +6,7 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.probing.supposing import suppose
+from mla_dispatch.probing.cards import suppose
 from tests.vendors.cases import spec_of
 
 SM = int(os.environ["CONTRACT_SM"])

@@ -1,17 +1,17 @@
 """Why a rule cannot run. The same predicates select a kernel and explain the choice."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from mla_dispatch.matrix.names import LAST_RESORT
+from mla_dispatch.facts import FEATURES, Fact
+from mla_dispatch.matrix.names import LAST_RESORT, VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.matrix.schema import Condition, Conditions, Matrix, Rule
 from mla_dispatch.probing.environment import Environment, Library
-from mla_dispatch.problem import Fact
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ def unmet(conditions: Conditions, facts: Mapping[str, Fact]) -> list[str]:
         f"{name} {demand} (got {facts[name]})"
         for name, condition in conditions.items()
         if name in facts
-        for demand in _demands(condition, facts[name])
+        for demand in _bounds_missed(condition, facts[name])
     ]
 
 
-def _demands(condition: Condition, value: Fact) -> Iterator[str]:
+def _bounds_missed(condition: Condition, value: Fact) -> Iterator[str]:
     if condition.one_of is not None and value not in condition.one_of:
         yield " or ".join(map(str, condition.one_of))
     if isinstance(value, str):
@@ -43,15 +43,21 @@ def _demands(condition: Condition, value: Fact) -> Iterator[str]:
         yield f"a multiple of {condition.multiple_of}"
 
 
+def shortfalls(rule: Rule, facts: Mapping[str, Fact], features: Set[str]) -> list[str]:
+    """How the work lies outside what the kernel declares."""
+    missing = sorted(features - {*rule.features})
+    return [
+        *(f"needs {demand}" for demand in unmet(rule.when, facts)),
+        *(f"lacks the feature {name} ({FEATURES[name].meaning})" for name in missing),
+    ]
+
+
 def assess(
-    matrix: Matrix, op: str, rule: Rule, environment: Environment, facts: Mapping[str, Fact], options: Options
+    matrix: Matrix, op: str, rule: Rule, environment: Environment, short_of: list[str], options: Options
 ) -> tuple[Library | None, list[Obstacle]]:
     """The copy of the library that the rule would use, and everything that stands in its way."""
     obstacles = [*_option_obstacles(op, rule, environment, options)]
-    hopeless = [
-        *_device_obstacles(op, rule, environment, options),
-        *(Obstacle(f"needs {demand}") for demand in unmet(rule.when, facts)),
-    ]
+    hopeless = [*_device_obstacles(matrix, op, rule, environment, options), *map(Obstacle, short_of)]
     library, of_library = None, list[Obstacle]()
     if rule.backend == LAST_RESORT:
         of_library = [*_verdict_obstacles(rule, None, environment)]
@@ -74,20 +80,22 @@ def _option_obstacles(op: str, rule: Rule, environment: Environment, options: Op
         yield Obstacle("strict=True forbids the torch fallback on a GPU")
 
 
-def _device_obstacles(op: str, rule: Rule, environment: Environment, options: Options) -> Iterator[Obstacle]:
+def _device_obstacles(
+    matrix: Matrix, op: str, rule: Rule, environment: Environment, options: Options
+) -> Iterator[Obstacle]:
     gpu = environment.gpu
+    listed = any(choice.kernel == rule.id for choice in matrix.choices(op, gpu.sm if gpu else None))
     if gpu is None:
-        interpreted = (
-            rule.cpu == "interpreter"
-            and options.forced.get(op) == rule.backend
-            and any("interpreter" in copy.features for copy in environment.copies(rule.backend))
+        interpreted = options.forced.get(op) == rule.backend and any(
+            "interpreter" in copy.features for copy in environment.copies(rule.backend)
         )
-        if rule.cpu != "always" and not interpreted:
+        if not (listed and (rule.backend == LAST_RESORT or interpreted)):
             yield Obstacle("needs a CUDA GPU, and the device is the CPU")
-    elif not rule.reaches(gpu.sm):
-        listed = ", ".join(f"SM{sm}" for sm in rule.sm) or "no GPU"
-        demand = f"needs SM{rule.min_sm} or newer" if rule.portable else f"runs on {listed}"
-        yield Obstacle(f"{demand}, and this GPU is SM{gpu.sm}")
+    elif not listed:
+        homes = ", ".join(name.replace("sm", "SM") for name in matrix.homes(rule) if name != "cpu")
+        yield Obstacle(f"runs on {homes or 'no GPU'}, and this GPU is {'routed as ' * bool(gpu.routed_from)}SM{gpu.sm}")
+    elif gpu.routed_from and rule.backend in VENDORS:
+        yield Obstacle(f"needs a real SM{gpu.sm}, and this SM{gpu.real_sm} is only routed as one")
 
 
 def _pick_copy(matrix: Matrix, rule: Rule, environment: Environment) -> tuple[Library | None, list[Obstacle]]:

@@ -23,7 +23,7 @@ class Mistake(NamedTuple):
     line: int | None = None
 
 
-class Document:
+class YamlSource:
     """`mistakes` holds what YAML accepts in silence: a repeated key, or a number read in another base."""
 
     def __init__(self, text: bytes, source: str) -> None:

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from mla_dispatch import ModelSpec
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.matrix.decide import decide
+from mla_dispatch.matrix.choose import decide
 from mla_dispatch.matrix.explain import explain
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.environment import Environment, Gpu, Library, Toolchain, Verdict
-from mla_dispatch.problem import Problem
+from mla_dispatch.problem import CacheTraits, Problem
 
 MATRIX = load_matrix(Path(__file__).with_name("small_matrix.yaml"))
 TRITON = Library(backend="triton", module="triton", status="ok", distribution="triton", version="3.6.0")
@@ -61,7 +61,7 @@ def rejection(decision, rule):
         ({"max_tokens": 129}, [("narrow", 128), ("wide", None)]),
         ({"heads": 64}, [("narrow", 8), ("wide", None)]),
         ({"heads": 8, "max_tokens": 2048}, [("narrow", 1024), ("slow-attend", None)]),
-        # Outside its best range, a kernel still beats the last resort.
+        # A kernel may have a second place in the list.
         ({"deterministic": True}, [("slow-attend", 8), ("wide", None)]),
     ],
 )
@@ -81,7 +81,8 @@ def test_every_token_count_gets_the_rule_that_the_file_describes(heads, max_toke
 
 
 def test_the_order_of_the_file_decides_even_for_the_last_resort():
-    matrix = changed(MATRIX, ops=MATRIX.ops | {"attend": MATRIX.rules("attend")[::-1]})
+    lists = MATRIX.architectures["sm90"]
+    matrix = changed(MATRIX, architectures={"sm90": lists | {"attend": lists["attend"][::-1]}})
     assert bands(decided(matrix=matrix)) == [("slow-attend", None)]
 
 
@@ -111,6 +112,18 @@ def test_scores_are_routed_for_each_kind_of_batch_and_only_decode_decides_graphs
 )
 def test_a_rule_that_is_passed_over_gets_its_true_reasons(arguments, reason):
     assert rejection(decided(**arguments), "wide").reason == reason
+
+
+def test_a_feature_that_a_kernel_does_not_declare_passes_it_over():
+    decision = decided(deterministic=True)
+    assert (
+        rejection(decision, "narrow").reason == "lacks the feature deterministic (the same inputs give the same bits)"
+    )
+    assert decided(traits=CacheTraits(strided_pages=True)).unserved == ("write", "scores", "attend")
+
+
+def test_a_saved_tuning_finds_a_kernel_by_its_former_id():
+    assert bands(decided(heads=64, options=Options(tuning={"attend": [(None, "slender")]}))) == [("narrow", None)]
 
 
 def test_versions_are_compared_as_versions():
@@ -230,7 +243,7 @@ def test_triton_runs_on_the_cpu_only_when_interpreted_and_forced(features, force
 
 
 def test_a_portable_rule_stops_at_its_oldest_gpu():
-    assert rejection(decided(machine(75)), "narrow").reason == "needs SM80 or newer, and this GPU is SM75"
+    assert rejection(decided(machine(75)), "narrow").reason == "runs on SM120, SM90, SM80+, and this GPU is SM75"
 
 
 def test_the_text_and_the_json_tell_the_same_story():
