@@ -9,24 +9,39 @@ from mla_dispatch.errors import ConfigError
 Grid = Mapping[str, Sequence[int | str]]
 
 K = 1024
-TOKENS = (1, 8, 32, 128, 256)
-BATCHES: Grid = {"requests": (1, 8, 64), "context": (8 * K, 32 * K, 128 * K)}
-PREFILL: Grid = {"tokens": (4096,), "context": (32 * K,)}
+M = K * K
+UNITS = {"k": K, "m": M}
+TABLE_WIDTH = 160 * K  # an engine's block tables span the model's longest context
+WIDE: Grid = {"width": (TABLE_WIDTH,)}
+BATCHES: Grid = {"requests": (1, 8, 64), "context": (8 * K, 32 * K, 128 * K), **WIDE}
+MIXED: Grid = {"lengths": ("mixed",), "requests": (8, 64), "context": (128 * K,), **WIDE}
+PROMPT: Grid = {"tokens": (4 * K,), "context": (32 * K,)}
 E4M3: Grid = {"query": ("e4m3",)}
 
 GRIDS: dict[str, list[Grid]] = {
-    "attend": [{"cache": ("fp8", "bf16"), "heads": (8, 16, 32, 64, 128), "tokens": TOKENS}],
+    "attend": [{"cache": ("fp8", "bf16"), "heads": (8, 16, 32, 64, 128), "tokens": (1, 8, 32, 64, 128)}],
+    "drafts": [{"cache": ("fp8",), "heads": (16,), "next_n": (4,), "shared": (80,), "requests": (8, 32)}],
     "scores": [
         {**E4M3, "index_heads": (64, 32), "next_n": (1,), **BATCHES},
         {**E4M3, "index_heads": (64,), "next_n": (3, 4), **BATCHES},
     ],
-    "top_k": [BATCHES],
+    "top_k": [{"scores": ("normal", "offset"), "lengths": ("equal",), **BATCHES}, {"scores": ("normal",), **MIXED}],
+    "select": [{**E4M3, "index_heads": (64,), "next_n": (1,), "lengths": ("equal",), **BATCHES}],
     "write": [{"cache": ("fp8",), "tokens": (1, 256, 4096)}],
-    "step": [{"cache": ("fp8",), **E4M3, "heads": (16,), **BATCHES}],
+    "step": [
+        {"cache": ("fp8",), **E4M3, "heads": (8, 16, 128), "lengths": ("equal",), **BATCHES},
+        {"cache": ("fp8",), **E4M3, "heads": (16,), **MIXED},
+    ],
     "prefill": [
-        {"op": ("attend",), "cache": ("fp8", "bf16"), "heads": (16, 128), **PREFILL},
-        {"op": ("scores",), **E4M3, "index_heads": (64,), **PREFILL},
-        {"op": ("top_k",), **PREFILL},
+        {"op": ("attend",), "cache": ("fp8", "bf16"), "heads": (16, 128), **PROMPT},
+        {"op": ("select",), **E4M3, "index_heads": (64,), **PROMPT, "context": (4 * K, 32 * K, 128 * K), **WIDE},
+        {"op": ("scores",), **E4M3, "index_heads": (64,), **PROMPT},
+        {"op": ("top_k",), **PROMPT},
+    ],
+    "lengths": [
+        {"op": ("select",), **E4M3, "requests": (256,), "context": (4 * K,), "width": (M,)},
+        {"op": ("select",), **E4M3, "tokens": (4 * K,), "context": (4 * K,), "width": (M,)},
+        {"op": ("top_k",), "lengths": ("one-long",), "requests": (256,), "context": (M,)},
     ],
     "dispatch": [{"op": ("write", "scores", "top_k", "attend"), "requests": (1,), "context": (8 * K,)}],
     "host": [{"op": ("store", "load"), "layers": (61,), "context": (8 * K, 32 * K)}],
@@ -34,11 +49,21 @@ GRIDS: dict[str, list[Grid]] = {
 SUITES = tuple(GRIDS)
 
 # A CPU only shows that the harness works.
-TINY: Grid = {"heads": (16,), "tokens": (1, 8), "requests": (1, 2), "context": (256,), "layers": (2,)}
+TINY: Grid = {
+    "heads": (16,),
+    "tokens": (1, 8),
+    "requests": (1, 2),
+    "context": (256,),
+    "layers": (2,),
+    "width": (512,),
+    "topk": (64,),
+}
 WORDS = {
     "cache": ("fp8", "bf16"),
     "query": ("e4m3", "bf16"),
-    "op": ("write", "scores", "top_k", "attend", "store", "load"),
+    "scores": ("normal", "offset"),
+    "lengths": ("equal", "mixed", "one-long"),
+    "op": ("write", "scores", "top_k", "select", "attend", "store", "load"),
 }
 AXES = tuple(dict.fromkeys(axis for grids in GRIDS.values() for grid in grids for axis in grid))
 
@@ -59,10 +84,11 @@ def _parse_value(axis: str, text: str) -> int | str:
         if text not in WORDS[axis]:
             raise ConfigError(f"{axis} must be one of {', '.join(WORDS[axis])}, got {text!r}")
         return text
-    digits = text.removesuffix("k")
+    unit = UNITS.get(text[-1:], 1)
+    digits = text[:-1] if unit > 1 else text
     if not digits.isdecimal() or not int(digits):
         raise ConfigError(f"{axis} must be a positive integer such as 8 or 32K, got {text!r}")
-    return int(digits) * (1 if digits == text else K)
+    return int(digits) * unit
 
 
 def cells_of(suites: Sequence[str], axes: Grid, tiny: bool) -> list[Cell]:
@@ -82,7 +108,8 @@ def cells_of(suites: Sequence[str], axes: Grid, tiny: bool) -> list[Cell]:
 
 
 def _checked(cell: Cell) -> Cell:
-    new_tokens = max(cell.size("tokens"), cell.size("next_n"))
-    if cell.size("context", new_tokens) < new_tokens:
+    if cell.size("shared") > 100:
+        raise ConfigError(f"shared is a percentage, so it cannot be above 100: {cell}")
+    if cell.size("context", cell.new_tokens) < cell.new_tokens:
         raise ConfigError(f"the context counts the new tokens too, so it cannot be shorter than they are: {cell}")
     return cell

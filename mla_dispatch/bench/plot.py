@@ -29,8 +29,8 @@ PANELS: tuple[tuple[str, Mapping[str, int | str]], ...] = (
     ("attend", {"cache": "fp8", "heads": 128}),
     ("attend", {"cache": "bf16", "heads": 16}),
     ("scores", {"index_heads": 64, "next_n": 1}),
-    ("top_k", {}),
-    ("step", {"heads": 16}),
+    ("top_k", {"scores": "normal", "lengths": "equal"}),
+    ("step", {"heads": 16, "lengths": "equal"}),
 )
 
 

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from mla_dispatch.problem import Problem
 
-GPU_SLOTS = 1 << 21  # far beyond any L2
-CPU_SLOTS = 1 << 10
+LARGE_SLOTS = 1 << 21  # far beyond any L2
+SMALL_SLOTS = 1 << 10
 FILL_SLOTS = 1 << 17  # bounds the encoder's temporaries
 
 
 class Pools:
-    def __init__(self, device: torch.device, l2_bytes: int) -> None:
+    """`small` is for a run whose times mean nothing."""
+
+    def __init__(self, device: torch.device, small: bool) -> None:
         self.device = device
-        self.l2_bytes = l2_bytes
-        self.least_slots = GPU_SLOTS if device.type == "cuda" else CPU_SLOTS
+        self.small = small
+        self.least_slots = SMALL_SLOTS if small else LARGE_SLOTS
         self._held: dict[str, tuple[object, Tensor]] = {}
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

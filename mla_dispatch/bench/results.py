@@ -22,11 +22,14 @@ BATCH_AXES = ("requests", "context")
 # Each suite, and the axes that every one of its cells has. They run across its table.
 COLUMN_AXES = {
     "attend": ("tokens",),
+    "drafts": ("requests",),
     "scores": BATCH_AXES,
     "top_k": BATCH_AXES,
+    "select": BATCH_AXES,
     "write": ("tokens",),
     "step": BATCH_AXES,
     "prefill": ("tokens", "context"),
+    "lengths": ("op", "context"),
     "dispatch": ("op",),
     "host": ("op", "context"),
 }
@@ -44,7 +47,21 @@ class Cell(Record):
 
     @property
     def op(self) -> str:
-        return str(self.shape.get("op", self.suite))
+        return str(self.shape.get("op", "attend" if self.suite == "drafts" else self.suite.removeprefix("v4_")))
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.suite in ("prefill", "lengths") and "tokens" in self.shape
+
+    @property
+    def new_tokens(self) -> int:
+        """Of each request."""
+        return self.size("tokens", self.size("next_n"))
+
+    @property
+    def width(self) -> int:
+        """The positions that its block table spans."""
+        return max(self.size("width"), self.size("context"))
 
     def size(self, axis: str, default: int = 1) -> int:
         return int(self.shape.get(axis, default))

@@ -11,12 +11,12 @@ from functools import partial
 import torch
 
 from mla_dispatch.bench.contender import Contender
-from mla_dispatch.bench.host import HostTransfer
 from mla_dispatch.bench.peers import Peers
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell, Kind, Measurement, Result
 from mla_dispatch.bench.timing import Call, Timer, Timing
-from mla_dispatch.bench.workloads import Attend, OpWorkload, Scores, Step, TopK, Workload, Write
+from mla_dispatch.bench.workloads import WORKLOADS
+from mla_dispatch.bench.workloads.base import OpWorkload, ThroughPlan, Workload
 from mla_dispatch.errors import FallbackWarning, MLADispatchError
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.names import BACKENDS, LAST_RESORT, VENDORS
@@ -30,21 +30,18 @@ from mla_dispatch.runtime.executor import bind_candidate
 from mla_dispatch.runtime.plan import Plan
 from mla_dispatch.runtime.planner import Request, decide_request
 
-WORKLOADS: dict[str, Callable[[Cell, Problem, Pools], Workload]] = {
-    "write": Write,
-    "scores": Scores,
-    "top_k": TopK,
-    "attend": Attend,
-    "step": Step,
-    "store": HostTransfer,
-    "load": HostTransfer,
-}
-# The plans that run the whole step, and the backends that each does without.
+
+@dataclass(frozen=True)
+class Variant:
+    """How a plan differs from the default one."""
+
+    disable: tuple[str, ...] = ()
+
+
+DEFAULT, ALONE = Variant(), Variant(VENDORS)
 STEP_PLANS = {
-    "plan": (),
-    "plan-no-vendors": VENDORS,
-    "plan-triton": (*VENDORS, "cuda"),
-    "plan-torch": tuple(backend for backend in BACKENDS if backend != LAST_RESORT),
+    "plan-triton": Variant((*VENDORS, "cuda")),
+    "plan-torch": Variant(tuple(backend for backend in BACKENDS if backend != LAST_RESORT)),
 }
 TORCH_STEP = (8, 32768)  # the requests and context at which the torch step is always timed
 
@@ -60,6 +57,10 @@ class Settings:
     compile_only: bool = False
     skip: Sequence[str] = ()  # patterns of contenders' names
 
+    def skips(self, name: str) -> bool:
+        """A stack of vendors' kernels also goes by what comes before its colon."""
+        return any(fnmatch(text, pattern) for pattern in self.skip for text in (name, name.partition(":")[0]))
+
 
 def rule_for(decision: Decision, route: str, tokens: int) -> str | None:
     bands = decision.routes[route]
@@ -72,14 +73,14 @@ class Runner:
     def __init__(self, request: Request, device: torch.device, environment: Environment, settings: Settings) -> None:
         self._request, self._device, self._environment, self._settings = request, device, environment, settings
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._peers = Peers(environment, request.options.disabled)
+        self._peers = Peers(environment, request.options.disabled, settings.skips)
         self._workspace = Workspace(device)
         self._kernels: dict[tuple[Problem, str], Kernel] = {}
-        self._plans: dict[tuple[Problem, tuple[str, ...]], Plan] = {}
+        self._plans: dict[tuple[Problem, Variant], Plan] = {}
         with self._running():
             self._timer = Timer(device, settings.repeats)
             self.rates = self._timer.measure_rates() if self._stream and not settings.compile_only else None
-        self._pools = Pools(device, self._timer.l2_bytes)
+        self._pools = Pools(device, small=self.rates is None)
 
     def measure(self, cell: Cell, announce: Callable[[str], None] = lambda name: None) -> Result:
         request = self._request_for(cell)
@@ -91,12 +92,13 @@ class Runner:
                 return Result(cell=cell, measurements=(_failure("inputs", "baseline", error),))
             measurements = []
             for contender in self._contenders(cell, work, request, decision):
-                if not any(fnmatch(contender.name, pattern) for pattern in self._settings.skip):
+                if not self._settings.skips(contender.name):
                     announce(contender.name)
                     measurements.append(self._attempt(cell, work, contender))
         chosen: str | None = "plan"
-        alone: str | None = "plan-no-vendors" if cell.suite == "step" else None
-        if isinstance(work, OpWorkload) and cell.suite != "dispatch":
+        alone: str | None = "plan-no-vendors" if _uses_vendors(decision) and cell.op in ("select", "step") else "plan"
+        if _by_rule(work):
+            assert isinstance(work, OpWorkload)
             chosen = rule_for(decision, work.route, work.tokens)
             alone = rule_for(self._decide_without(request, VENDORS), work.route, work.tokens)
         floor = work.floor(self.rates) if self.rates and cell.suite not in ("dispatch", "host") else None
@@ -124,8 +126,8 @@ class Runner:
             base,
             spec=replace(base.spec, num_heads=heads[0], index_heads=heads[1]),
             kv_cache_dtype=str(cell.shape.get("cache", base.kv_cache_dtype)),
-            max_tokens=max(base.max_tokens, cell.size("requests") * cell.size("tokens", cell.size("next_n"))),
-            max_context=max(base.max_context, cell.size("context")),
+            max_tokens=max(base.max_tokens, cell.size("requests") * cell.new_tokens),
+            max_context=max(base.max_context, cell.width),
         )
 
     def _decide_without(self, request: Request, backends: Iterable[str]) -> Decision:
@@ -133,30 +135,31 @@ class Runner:
         return decide_request(replace(request, options=replace(request.options, disabled=disabled)), self._environment)
 
     def _contenders(self, cell: Cell, work: Workload, request: Request, decision: Decision) -> Iterator[Contender]:
-        plan = partial(self._plan, decision.problem)
+        def planned(name: str, kind: Kind, through: ThroughPlan, variant: Variant = DEFAULT) -> Contender:
+            capturable = (self._decide_without(request, variant.disable) if variant.disable else decision).cudagraph
+            return Contender(name, kind, lambda: through(self._plan(decision.problem, variant)), capturable)
 
-        def through_plan(disable: tuple[str, ...] = ()) -> Call:
-            return work.through_plan(plan(disable))
-
-        if isinstance(work, HostTransfer):
-            yield Contender("plan", "plan", through_plan)
-            yield Contender("pinned-copy", "baseline", work.plain_copy)
-        elif isinstance(work, Step):
-            yield from self._peers.stack(work, plan)
-            with_torch = self._settings.torch or (work.requests, work.context) == TORCH_STEP
-            for name, disable in STEP_PLANS.items():
-                if name != "plan-torch" or with_torch:
-                    capturable = self._decide_without(request, disable).cudagraph
-                    yield Contender(name, "plan", partial(through_plan, disable), capturable)
-        elif isinstance(work, OpWorkload):
-            rules, chosen = list(self._rules(work, decision)), rule_for(decision, work.route, work.tokens)
+        if cell.suite not in ("dispatch", "lengths"):
+            yield from self._peers.of(work)
+        if isinstance(work, OpWorkload):
+            rules, chosen = self._rules(work, decision), rule_for(decision, work.route, work.tokens)
+            if _by_rule(work):
+                needed = chosen, rule_for(self._decide_without(request, VENDORS), work.route, work.tokens)
+                yield from (
+                    rule for rule in rules if rule.kind != "torch" or self._settings.torch or rule.name in needed
+                )
+                return
             if cell.suite == "dispatch":
                 yield from (replace(rule, name="launch", kind="baseline") for rule in rules if rule.name == chosen)
-                yield Contender("plan", "plan", through_plan)
-                return
-            yield from self._peers.of(work)
-            needed = chosen, rule_for(self._decide_without(request, VENDORS), work.route, work.tokens)
-            yield from (rule for rule in rules if rule.kind != "torch" or self._settings.torch or rule.name in needed)
+        yield planned("plan", "plan", work.through_plan)
+        yield from (planned(name, "baseline", through) for name, through in work.baselines().items())
+        if _uses_vendors(decision) and cell.op in ("select", "step"):
+            yield planned("plan-no-vendors", "plan", work.through_plan, ALONE)
+        if cell.op == "step":
+            with_torch = self._settings.torch or (work.requests, cell.size("context")) == TORCH_STEP
+            for name, variant in STEP_PLANS.items():
+                if name != "plan-torch" or with_torch:
+                    yield planned(name, "plan", work.through_plan, variant)
 
     def _rules(self, work: OpWorkload, decision: Decision) -> Iterator[Contender]:
         def prepare(candidate: Candidate) -> Call:
@@ -171,18 +174,18 @@ class Runner:
                 kind: Kind = "adapter" if rule.backend in VENDORS else "torch" if rule.backend == LAST_RESORT else "own"
                 yield Contender(rule.id, kind, partial(prepare, candidate), rule.cudagraph)
 
-    def _plan(self, problem: Problem, disable: tuple[str, ...] = ()) -> Plan:
-        if (problem, disable) not in self._plans:
-            self._plans[problem, disable] = planner.plan(
+    def _plan(self, problem: Problem, variant: Variant) -> Plan:
+        if (problem, variant) not in self._plans:
+            self._plans[problem, variant] = planner.plan(
                 problem.spec,
                 problem.cache_format,
                 device=self._device,
                 page_size=problem.page_size,
                 max_tokens=problem.max_tokens,
                 max_context=problem.max_context,
-                disable=(*disable, *self._request.options.disabled),
+                disable=(*variant.disable, *self._request.options.disabled),
             )
-        return self._plans[problem, disable]
+        return self._plans[problem, variant]
 
     def _attempt(self, cell: Cell, work: Workload, contender: Contender) -> Measurement:
         name, kind = contender.name, contender.kind
@@ -215,7 +218,16 @@ class Runner:
             return self._timer.on_host(call, work.sets)
         if cell.suite == "host":
             return self._timer.end_to_end(call, work.sets)
-        return self._timer.on_device(call, work.sets, warm=work.warm, capturable=contender.capturable)
+        return self._timer.on_device(call, work.sets, capturable=contender.capturable)
+
+
+def _by_rule(work: Workload) -> bool:
+    """Whether each rule's kernel is timed, and not a plan's call."""
+    return isinstance(work, OpWorkload) and work.cell.suite not in ("dispatch", "lengths")
+
+
+def _uses_vendors(decision: Decision) -> bool:
+    return any(band.rule.backend in VENDORS for bands in decision.routes.values() for band in bands)
 
 
 def _failure(name: str, kind: Kind, error: Exception) -> Measurement:

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mla_dispatch.bench import targets
-from mla_dispatch.bench.grids import SUITES, K
+from mla_dispatch.bench import comparisons
+from mla_dispatch.bench.grids import SUITES, K, M
 from mla_dispatch.bench.results import COLUMN_AXES, Cell, Report, Result
 
 STRONG = "**"
@@ -23,6 +23,12 @@ PHRASES = {
     "requests": "batch of {}",
     "context": "context {}",
     "layers": "{} layers",
+    "tokens": "{} tokens",
+    "topk": "topk {}",
+    "width": "tables {} wide",
+    "shared": "{}% of picks shared",
+    "scores": "{} scores",
+    "lengths": "{} lengths",
 }
 LEGEND = (
     'Speeds are the other time over ours, so above 1x we are faster. "Alone" is what a plan runs with no vendor '
@@ -39,7 +45,9 @@ class Sheet:
 
 
 def short(value: int | str) -> str:
-    return f"{value // K}K" if isinstance(value, int) and value % K == 0 else str(value)
+    if isinstance(value, str) or value % K:
+        return str(value)
+    return f"{value // K}K" if value % M else f"{value // M}M"
 
 
 def column_of(cell: Cell) -> str:
@@ -92,20 +100,15 @@ def show(report: Report, console: Console) -> None:
 
 def _styled(text: str) -> Text:
     plain = text.strip(STRONG)
-    colour = "green" if plain == "met" else "red" if plain in ("missed", "wrong", "failed") else ""
+    colour = "red" if plain in ("wrong", "failed") else ""
     return Text(plain, style=f"bold {colour}" if text.startswith(STRONG) else colour)
 
 
 def _sheets(report: Report) -> Iterator[Sheet]:
-    verdicts = {True: "met", False: f"{STRONG}missed{STRONG}", None: ""}
-    summary = [
-        [row.what, row.against, row.cells, row.mean, row.worst, row.goal, verdicts[row.met]]
-        for row in targets.standings(report)
-    ]
-    if summary:
-        yield Sheet("Summary", ["what", "against", "cells", "mean", "worst", "target", ""], [summary], 2)
+    if summary := [list(row) for row in comparisons.standings(report)]:
+        yield Sheet("Summary", ["what", "against", "cells", "mean", "worst"], [summary], 2)
     yield from (_suite_sheet(suite, results) for suite in SUITES if (results := report.suite(suite)))
-    if slow := targets.slow_choices(report):
+    if slow := comparisons.slow_choices(report):
         yield Sheet("Where another rule was faster", ["cell", "the plan's", "the fastest", "by"], [slow], 3)
     problems: dict[tuple[str, str], list[Cell]] = {}
     for result in report.results:
@@ -145,9 +148,9 @@ def _rows(results: list[Result | None]) -> Iterator[list[str]]:
     names = dict.fromkeys(entry.name for result in present for entry in result.measurements)
     rows = [row(name, partial(_time, name)) for name in names]
     rows.append(row("floor", lambda result: _figure(result.floor)))
-    rows.append(row("speed against the peer", partial(_speed, targets.plan_and_peer)))
-    if any(result.chosen_alone != result.chosen for result in present):
-        rows.append(row("the same, alone", partial(_speed, targets.alone_and_peer)))
+    rows.append(row("speed against the peer", partial(_speed, comparisons.plan_and_peer)))
+    if any(result.chosen_alone not in (None, result.chosen) for result in present):
+        rows.append(row("the same, alone", partial(_speed, comparisons.alone_and_peer)))
     rows.append(row("the plan's GB/s", _bandwidth))
     return (texts for texts in rows if any(texts[1:]))
 
@@ -164,7 +167,7 @@ def _time(name: str, result: Result) -> str:
     return f"{STRONG}{text}{STRONG}" if name == result.chosen else text
 
 
-def _speed(times: targets.Times, result: Result) -> str:
+def _speed(times: comparisons.Times, result: Result) -> str:
     theirs, ours = times(result)
     return f"{theirs / ours:.2f}x" if theirs and ours else ""
 

@@ -15,7 +15,8 @@ Call = Callable[[int], Outputs]
 
 SLOW_MICROSECONDS = 2000  # such a call hides its launch, and is repeated less
 FEW_REPEATS = 3
-WARM_CALLS = 16
+IDLE_REPEATS = 25
+TICK_MICROSECONDS = 0.032  # of the events' clock
 HOST_CALLS = 48  # too few to fill the launch queue, which would make the host wait
 
 
@@ -47,37 +48,30 @@ class Timer:
         self.device = device
         self.repeats = repeats
         self.on_gpu = device.type == "cuda"
-        self.l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size if self.on_gpu else 0
-        self._filler = torch.ones(self.l2_bytes, dtype=torch.float32, device=device)  # four times the L2
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size if self.on_gpu else 0
+        self._filler = torch.ones(l2_bytes, dtype=torch.float32, device=device)  # four times the L2
+        self._spacer = torch.zeros(1024, device=device)
+        self._idle: dict[tuple[int, bool], float] = {}  # what a cycle takes with no call in it
         self._last_graph: torch.cuda.CUDAGraph | None = None
 
     def synchronize(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
 
-    def on_device(self, call: Call, sets: int, *, warm: bool, capturable: bool) -> Timing:
+    def on_device(self, call: Call, sets: int, *, capturable: bool) -> Timing:
+        """As in a model: L2 is cold, and an ordinary kernel between calls keeps each from overlapping the next."""
         if not self.on_gpu:
             return self.end_to_end(call, sets)
         call(0)
-        slow = self._events(lambda: call(0), self._flush_l2, 1)[0] > SLOW_MICROSECONDS
-        order = [0] if slow else [number % sets for number in range(WARM_CALLS if warm else sets)]
-        repeats = min(FEW_REPEATS, self.repeats) if slow else self.repeats
-
-        def cycle() -> Outputs:
-            for number in order[:-1]:
-                call(number)
-            return call(order[-1])
-
-        outputs = cycle()
-        run: Callable[[], object] = cycle
-        if capturable:
-            graph, outputs = self._capture(cycle)
-            poison(outputs)
-            run = graph.replay
-        # Either way the device is busy while the host queues the timed work.
-        samples = self._events(run, run if warm else self._flush_l2, repeats + 1)[1:]
-        method = "graph" if capturable else "eager"
-        return Timing([sample / len(order) for sample in samples], method, outputs, order[-1])
+        slow = self._events(lambda: call(0), 1)[0] > SLOW_MICROSECONDS
+        calls, repeats = (1, min(FEW_REPEATS, self.repeats)) if slow else (sets, self.repeats)
+        if (calls, capturable) not in self._idle:
+            self._idle[calls, capturable] = statistics.median(
+                self._cycles(lambda _: (), calls, capturable, IDLE_REPEATS)[0]
+            )
+        samples, outputs = self._cycles(call, calls, capturable, repeats)
+        times = [max(sample - self._idle[calls, capturable], TICK_MICROSECONDS) / calls for sample in samples]
+        return Timing(times, "graph" if capturable else "eager", outputs, calls - 1)
 
     def end_to_end(self, call: Call, sets: int) -> Timing:
         """Wall time, until the device has finished."""
@@ -105,7 +99,7 @@ class Timer:
         """The best that torch gets from this GPU, on a large copy or sum and on large matrix products."""
 
         def rate(work: float, run: Callable[[], object]) -> float:
-            return 1e6 * work / min(self._events(run, self._flush_l2, 6))
+            return 1e6 * work / min(self._events(run, 6))
 
         source = torch.randn(1 << 28, device=self.device)
         target = torch.empty_like(source)
@@ -120,6 +114,22 @@ class Timer:
                 lambda: torch._scaled_mm(small, small.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
             )
         return Rates(bytes=bandwidth, bf16_flops=bf16, fp8_flops=fp8)
+
+    def _cycles(self, call: Call, calls: int, capturable: bool, repeats: int) -> tuple[list[float], Outputs]:
+        def cycle() -> Outputs:
+            for number in range(calls - 1):
+                self._spacer.add_(1)
+                call(number)
+            self._spacer.add_(1)
+            return call(calls - 1)
+
+        outputs = cycle()
+        run: Callable[[], object] = cycle
+        if capturable:
+            graph, outputs = self._capture(cycle)
+            poison(outputs)
+            run = graph.replay
+        return self._events(run, repeats + 1)[1:], outputs
 
     def _flush_l2(self) -> None:
         self._filler.sum()  # by reading: a write would leave dirty lines for the timed kernel to evict
@@ -136,10 +146,10 @@ class Timer:
         self._last_graph = graph
         return graph, outputs
 
-    def _events(self, run: Callable[[], object], before: Callable[[], object], repeats: int) -> list[float]:
+    def _events(self, run: Callable[[], object], repeats: int) -> list[float]:
         pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for start, end in pairs:
-            before()
+            self._flush_l2()  # which also keeps the device busy while the host queues the timed work
             start.record()
             run()
             end.record()

@@ -9,6 +9,7 @@ import torch
 from rich.console import Console
 
 from mla_dispatch.bench import grids, tables
+from mla_dispatch.bench.compiling import compile_in_parallel
 from mla_dispatch.bench.progress import measure_with_progress
 from mla_dispatch.bench.results import Report, merge
 from mla_dispatch.bench.runner import Runner, Settings
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--torch", action="store_true", help="time the torch fallback in every cell")
     add("--repeats", type=positive_int, default=Settings.repeats, help="replays of each graph (default: %(default)s)")
     add("--compile-only", action="store_true", help="fill the kernel caches: run and check each contender, untimed")
+    add("--jobs", type=positive_int, default=1, metavar="N", help="compile in N processes first (default: as needed)")
     add("--device", help="cpu, cuda or cuda:N (default: the current GPU, if any)")
     add("--out", type=Path, default=Path("bench-results"), help="folder for the results (default: %(default)s)")
     add(
@@ -62,17 +64,25 @@ def _measure(args: argparse.Namespace, console: Console) -> Report:
     cells = grids.cells_of(args.suites, grids.parse_axes(args.cells), tiny)
     if not args.compile_only:
         _make_folder(args.out)
-    spec = ModelSpec(num_heads=16, index_heads=64, topk=CPU_TOPK if tiny else GPU_TOPK, softmax_scale=0.1352)
-    request = Request(spec, Options.from_arguments(), "fp8", max_context=256 if tiny else Request.max_context)
-    environment = probe(device)
+    request, environment = usual_request(tiny), probe(device)
     torch.manual_seed(0)
-    runner = Runner(request, device, environment, Settings(args.repeats, args.torch, args.compile_only, args.skip))
+    settings = Settings(args.repeats, args.torch, args.compile_only, args.skip)
+    if args.jobs > 1:
+        console.print(f"Compiling in up to {args.jobs} processes.")
+        compile_in_parallel(request, device, settings, cells, args.jobs)
+    runner = Runner(request, device, environment, settings)
     report = Report(environment=environment, rates=runner.rates)
     for result in measure_with_progress(runner, cells, console):
         report = report.model_copy(update={"results": (*report.results, result)})
         if not args.compile_only:
             report.save(args.out / "results.json")
     return report
+
+
+def usual_request(tiny: bool) -> Request:
+    """DeepSeek-V3.2 on one of eight ranks."""
+    spec = ModelSpec(num_heads=16, index_heads=64, topk=CPU_TOPK if tiny else GPU_TOPK, softmax_scale=0.1352)
+    return Request(spec, Options.from_arguments(), "fp8", max_context=512 if tiny else grids.TABLE_WIDTH)
 
 
 def _make_folder(folder: Path) -> None:

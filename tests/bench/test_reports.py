@@ -2,36 +2,36 @@ import json
 
 import pytest
 
+from mla_dispatch.bench.comparisons import slow_choices, standings
 from mla_dispatch.bench.results import Report, merge
 from mla_dispatch.bench.tables import to_markdown
-from mla_dispatch.bench.targets import slow_choices, standings
 from mla_dispatch.errors import ConfigError
 from tests.bench.samples import attend, report, result
 
 
 def test_a_speed_is_against_the_fastest_peer_and_the_mean_is_geometric():
-    row = standings(report(attend(1, {"bare-a": 90, "bare-b": 80, "ours": 10}), attend(8, {"bare-a": 20, "ours": 10})))[
-        0
-    ]
-    assert (row.cells, row.mean, row.worst, row.met) == ("2", "4.00x", "2.00x", True)
+    rows = standings(report(attend(1, {"bare-a": 90, "bare-b": 80, "ours": 10}), attend(8, {"bare-a": 5, "ours": 10})))
+    assert rows[0][2:] == ("2", "2.00x", "0.50x")
 
 
-def test_one_slower_cell_misses_a_target_whatever_the_mean():
-    row = standings(report(attend(1, {"bare": 100, "ours": 10}), attend(8, {"bare": 9, "ours": 10})))[0]
-    assert (row.mean, row.worst, row.met) == ("3.00x", "0.90x", False)
-
-
-def test_a_wrong_answer_is_a_miss_and_not_a_cell_less():
-    row = standings(report(attend(1, {"bare": 100, "ours": 10}), attend(8, {"bare": 9, "ours": None})))[0]
-    assert (row.cells, row.met) == ("1 of 2", False)
+def test_a_wrong_answer_shows_as_a_missing_cell():
+    rows = standings(report(attend(1, {"bare": 100, "ours": 10}), attend(8, {"bare": 9, "ours": None})))
+    assert rows[0].cells == "1 of 2"
 
 
 def test_the_plan_is_judged_by_its_choice_and_not_by_its_best_rule():
-    rows = standings(report(attend(1, {"bare": 30, "ours": 20, "other": 10})))
-    assert [(row.against, row.mean, row.met) for row in rows] == [
-        ("FlashMLA", "1.50x", True),
-        ("the fastest rule", "0.50x", False),
+    rows = standings(report(attend(1, {"bare": 30, "ours": 20, "other": 10}, alone="other")))
+    assert [(row.what, row.against, row.mean) for row in rows] == [
+        ("attend, fp8, 16 heads", "the fastest peer", "1.50x"),
+        ("the same, alone", "the fastest peer", "3.00x"),
+        ("the plan's choice", "the fastest rule", "0.50x"),
     ]
+
+
+def test_another_cards_kernels_are_held_against_our_own_and_not_the_vendors():
+    shape, times = {"heads": 8, "requests": 1, "context": 8}, {"plan": 5, "ours": 10, "plan-as-sm80": 20}
+    rows = standings(report(result("step", shape, times, chosen="plan")))
+    assert [(row.what, row.mean) for row in rows] == [("step, as SM80", "0.50x")]
 
 
 def test_a_slow_choice_is_listed_with_its_better():
@@ -48,7 +48,6 @@ def test_markdown_marks_the_choice_and_keeps_losses():
     assert "| tokens | 8 | 128 |" in text
     assert "| ours | **wrong** | **2,000** |" in text
     assert "| speed against the peer |  | 0.50x |" in text
-    assert "**missed**" in text
 
 
 def test_merging_replaces_whole_cells():

@@ -6,14 +6,11 @@ import torch
 import mla_dispatch as md
 from mla_dispatch.backends import torch_ops
 from mla_dispatch.bench import grids
-from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
 from mla_dispatch.bench.runner import Runner, Settings
 from mla_dispatch.bench.timing import Timer
-from mla_dispatch.bench.workloads import Scores
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.matrix.options import Options
-from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.planner import Request
 
 SHAPE = {"requests": 2, "context": 300}
@@ -54,13 +51,15 @@ def lose_some_keys(kernel, args):
     return kernel(replace(args, slots=args.slots.index_fill(1, torch.arange(4, device=args.slots.device), -1)))
 
 
-@pytest.mark.parametrize("whole_step", [False, True])
+DAMAGE = {"write": skip_the_work, "scores": shift_the_scores, "top_k": repeat_a_slot, "attend": lose_some_keys}
+
+
 @pytest.mark.parametrize(
-    ("op", "damage"),
-    [("write", skip_the_work), ("scores", shift_the_scores), ("top_k", repeat_a_slot), ("attend", lose_some_keys)],
+    ("suite", "op"),
+    [*((op, op) for op in DAMAGE), *(("step", op) for op in ("scores", "top_k", "attend")), ("select", "top_k")],
 )
-def test_a_wrong_kernel_gets_no_time(monkeypatch, device, op, damage, whole_step):
-    suite, shape = "step" if whole_step else op, {**SHAPE, "tokens": 1}
+def test_a_wrong_kernel_gets_no_time(monkeypatch, device, suite, op):
+    shape, damage = {**SHAPE, "tokens": 1}, DAMAGE[op]
     assert {entry.status for entry in measure(device, suite, shape).measurements} == {"ok"}
     sabotage(monkeypatch, op, damage)
     result = measure(device, suite, shape)
@@ -83,13 +82,20 @@ def test_attend_counts_each_byte_and_operation_once(device):
 
 def test_the_gpu_grid_has_the_serving_shapes():
     names = {str(cell) for cell in grids.cells_of(grids.SUITES, {}, tiny=False)}
-    assert "attend cache=fp8 heads=8 tokens=256" in names
-    assert "scores query=e4m3 index_heads=64 next_n=4 requests=64 context=131072" in names
+    assert "attend cache=fp8 heads=8 tokens=128" in names
+    assert "scores query=e4m3 index_heads=64 next_n=4 requests=64 context=131072 width=163840" in names
 
 
 def test_axes_replace_the_values_of_grids_that_have_them():
-    cells = grids.cells_of(["top_k", "write"], grids.parse_axes(["requests=3", "context=2K", "tokens=5,5"]), False)
-    assert list(map(str, cells)) == ["top_k requests=3 context=2048", "write cache=fp8 tokens=5"]
+    cells = grids.cells_of(
+        ["scores", "write"],
+        grids.parse_axes(["index_heads=8", "next_n=1", "requests=3", "context=2K", "width=1M", "tokens=5,5"]),
+        False,
+    )
+    assert list(map(str, cells)) == [
+        "scores query=e4m3 index_heads=8 next_n=1 requests=3 context=2048 width=1048576",
+        "write cache=fp8 tokens=5",
+    ]
 
 
 @pytest.mark.parametrize("setting", ["head=8", "heads", "heads=0", "heads=-1", "cache=fp4", "op=load", "context=8"])
@@ -108,16 +114,7 @@ def test_a_graph_cycles_every_set_and_its_outputs_come_from_the_replay(device):
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream(device)):
-        timing = Timer(device, repeats=4).on_device(call, 3, warm=False, capturable=True)
+        timing = Timer(device, repeats=4).on_device(call, 3, capturable=True)
     assert (timing.method, len(timing.samples)) == ("graph", 4)
     assert torch.equal(timing.outputs[0], inputs[timing.last_set] * 2)
     assert counts.min() >= 4
-
-
-def test_input_sets_read_different_pages(device):
-    cell, problem = Cell(suite="scores", shape=SHAPE), Problem(md.ModelSpec(4, 4, 64, 0.1), "bf16")
-    pools = Pools(device, 0)
-    pools.least_slots = 1 << 14
-    work = Scores(cell, problem, pools)
-    pages = [index[page].data_ptr() for index in work.index for page in work.batch.block_table.flatten().tolist()]
-    assert len(set(pages)) == len(pages) == work.sets * 10

@@ -29,6 +29,12 @@ def test_compile_only_checks_and_writes_nothing(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_other_processes_compile_first(tmp_path, capsys):
+    assert main([*QUICK, "--jobs", "2", "--suites", "write"]) == 0
+    assert "Compiling in" in capsys.readouterr().out
+    assert len(Report.load(tmp_path / "bench-results/results.json").results) == 2
+
+
 def test_an_interrupted_run_keeps_its_finished_cells(tmp_path, monkeypatch):
     measure = Runner.measure
 

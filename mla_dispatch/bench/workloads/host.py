@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mla_dispatch.arithmetic import round_up
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
 from mla_dispatch.bench.timing import Call, Outputs
-from mla_dispatch.bench.workloads import Workload
+from mla_dispatch.bench.workloads.base import ThroughPlan, Workload
 from mla_dispatch.offload.host_cache import HostCache
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.plan import Plan
@@ -25,7 +26,7 @@ class HostTransfer(Workload):
     def __init__(self, cell: Cell, problem: Problem, pools: Pools) -> None:
         super().__init__(cell, problem, pools)
         self.storing, layers = cell.op == "store", cell.size("layers")
-        self.context = -(-self.context // CHUNK_TOKENS) * CHUNK_TOKENS
+        self.context = round_up(cell.size("context"), CHUNK_TOKENS)
         pages = self.context // problem.page_size
         self.page_numbers = torch.randperm(pages).tolist()
         sources = pools.kv(problem, layers * pages), pools.index(problem, layers * pages)
@@ -48,7 +49,10 @@ class HostTransfer(Workload):
 
         return self._direction(store, load)
 
-    def plain_copy(self) -> Call:
+    def baselines(self) -> dict[str, ThroughPlan]:
+        return {"pinned-copy": lambda _: self._plain_copy()}
+
+    def _plain_copy(self) -> Call:
         """The same bytes in two dense copies."""
         pinned = [torch.empty_like(part, device="cpu", pin_memory=part.is_cuda) for part in self.parts]
 

@@ -1,0 +1,114 @@
+"""Stand-ins with the vendors' signatures. They show that a peer gets the cell's inputs, and no more."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import mla_dispatch as md
+from mla_dispatch import reference
+from mla_dispatch.bench.peers import Peers
+from mla_dispatch.bench.peers.libraries import Libraries
+from mla_dispatch.bench.pools import Pools
+from mla_dispatch.bench.results import Cell
+from mla_dispatch.bench.runner import Settings
+from mla_dispatch.bench.workloads import WORKLOADS
+from mla_dispatch.problem import Problem
+from tests.bench.samples import report
+
+TOPK = 64
+
+
+def padded(rows, width, filler):
+    return torch.stack([torch.nn.functional.pad(row, (0, width - len(row)), value=filler) for row in rows])
+
+
+def paged_logits(q, index, weights, lengths, table, schedule, width, clean):
+    tokens = zip(
+        table.repeat_interleave(q.shape[1], 0), lengths.flatten().tolist(), q.flatten(0, 1), weights, strict=True
+    )
+    return padded([reference.score_row(index[:, :, 0], *token).float() for token in tokens], width, torch.inf)
+
+
+def ragged_logits(q, gathered, weights, starts, ends, clean):
+    keys = gathered[0].float() * gathered[1][:, None]
+    return torch.einsum("th,thn->tn", weights, (q.float() @ keys.T).relu())
+
+
+def positions(scores, lengths):
+    rows = [row[:length].topk(min(TOPK, length)).indices for row, length in zip(scores, lengths.tolist(), strict=True)]
+    return padded(rows, TOPK, -1)
+
+
+def slots(scores, lengths, table, page_size):
+    picks = positions(scores, lengths)
+    found = torch.stack([reference.slots_of(pages, row, page_size) for pages, row in zip(table, picks, strict=True)])
+    return found.masked_fill(picks < 0, -1).int()
+
+
+def decode(q, kv, table, lengths, value_dim, schedule, *, softmax_scale, is_fp8_kvcache, indices):
+    assert q.shape[2] % 64 == 0
+    return reference.attend(kv[:, :, 0], q[:, 0], indices[:, 0], softmax_scale)[0][:, None], None
+
+
+VENDOR = SimpleNamespace(
+    get_num_sms=lambda: 1,
+    get_paged_mqa_logits_metadata=lambda lengths, page_size, sms: None,
+    fp8_paged_mqa_logits=paged_logits,
+    fp8_mqa_logits=ragged_logits,
+    plan_topk_v2=lambda lengths: None,
+    topk_transform_paged_v2=lambda scores, lengths, table, out, size, plan: out.copy_(
+        slots(scores, lengths, table, size)
+    ),
+    topk_transform_ragged_v2=lambda scores, lengths, *, out_offsets, out_indices: out_indices.copy_(
+        positions(scores, lengths)
+    ),
+    topk_page_transform=lambda scores, topk, *, page_table, page_size, end: slots(scores, end, page_table, page_size),
+    get_mla_metadata=lambda: (None, None),
+    flash_mla_with_kvcache=decode,
+    flash_mla_sparse_fwd=lambda q, rows, indices, scale: reference.attend(rows, q, indices[:, 0], scale),
+    sparse_mla_prefill=lambda q, rows, indices, scale, *, topk_length: reference.attend(rows, q, indices[:, 0], scale)[
+        0
+    ],
+)
+
+
+@pytest.fixture(autouse=True)
+def _installed(monkeypatch):
+    monkeypatch.setattr(Libraries, "has", lambda self, backend, submodule="": backend != "flashinfer")
+    monkeypatch.setattr(Libraries, "load", lambda self, backend, submodule="": VENDOR)
+
+
+def peers_of(suite, shape, skip=()):
+    cell, problem = Cell(suite=suite, shape=shape), Problem(md.ModelSpec(4, 4, TOPK, 0.1), "fp8_ds_mla")
+    work = WORKLOADS[cell.op](cell, problem, Pools(torch.device("cpu"), small=True))
+    return work, list(Peers(report().environment, (), Settings(skip=skip).skips).of(work))
+
+
+BATCH = {"requests": 3, "context": 300, "width": 512}
+PROMPT = {"tokens": 70, "context": 100, "width": 512}
+
+
+@pytest.mark.parametrize(
+    ("suite", "shape", "names"),
+    [
+        ("scores", {**BATCH, "next_n": 3}, ["deepgemm", "deepgemm-flat"]),
+        ("top_k", {**BATCH, "lengths": "mixed"}, ["sglang", "deepselect"]),
+        ("select", {**BATCH, "next_n": 3}, ["vendors:sglang", "vendors:deepselect"]),
+        ("step", {**BATCH, "lengths": "mixed"}, ["vendors:sglang+flashmla", "vendors:deepselect+flashmla"]),
+        ("drafts", {"requests": 2, "next_n": 4, "shared": 80}, ["flashmla"]),
+        ("prefill", {"op": "select", **PROMPT}, ["vendors:sglang", "vendors:deepselect"]),
+        ("prefill", {"op": "attend", **PROMPT}, ["flashmla", "flashmla-bf16", "sglang-triton"]),
+    ],
+)
+def test_each_peer_is_given_the_cells_work(suite, shape, names):
+    work, peers = peers_of(suite, shape)
+    assert [peer.name for peer in peers] == [f"bare-{name}" for name in names]
+    last = work.sets - 1
+    for peer in peers:
+        assert work.error(peer.unpad(peer.prepare()(last)), last) <= work.tolerance, peer.name
+
+
+def test_a_skipped_kernel_is_in_no_stack():
+    assert [peer.name for peer in peers_of("step", BATCH, ["bare-deep[s]*"])[1]] == ["bare-vendors:sglang+flashmla"]
+    assert Settings(skip=["bare-vendors"]).skips("bare-vendors:sglang+flashmla")
