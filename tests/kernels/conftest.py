@@ -3,17 +3,17 @@ import torch
 
 from mla_dispatch.problem import Problem
 from mla_dispatch.spec import ModelSpec
-from tests.kernels.bindings import SM120_SHARED_MEMORY, binding_for
+from tests.kernels.bindings import binding_for
 
 
 @pytest.fixture(params=["own tiles", pytest.param("SM120's tiles", marks=pytest.mark.gpu)])
 def bind(request, device):
     """Makes a Binding. The kernels are called directly, so that no rule can route a case elsewhere."""
     torch.manual_seed(0)
-    shared_memory = None if request.param == "own tiles" else SM120_SHARED_MEMORY
+    as_sm = None if request.param == "own tiles" else 120
 
     def make(cache_format="fp8_ds_mla", heads=16, index_heads=64, topk=2048, rope_dim=64, **options):
         problem = Problem(ModelSpec(heads, index_heads, topk, 0.1352, rope_dim=rope_dim), cache_format, **options)
-        return binding_for(problem, device, shared_memory)
+        return binding_for(problem, device, as_sm)
 
     return make

@@ -9,28 +9,29 @@ from mla_dispatch.problem import Problem
 pytest.importorskip("cuda.bindings", reason="the cuda extra is not installed")
 
 from mla_dispatch.kernels.cuda import build
-from mla_dispatch.kernels.cuda.common import attention
+from mla_dispatch.kernels.cuda.common import attention, scores
 from mla_dispatch.kernels.cuda.portable import merge, top_k
-from mla_dispatch.kernels.cuda.sm90 import attend_slim, attend_wide, scores
+from mla_dispatch.kernels.cuda.sm90 import attend_slim, attend_wide
 
 PROGRAM = top_k.program(Problem(md.ModelSpec(16, 64, 64, 0.1), "bf16"))
+SM90 = build.Target(90, 90)
 
 
 def test_a_damaged_cubin_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("MLA_DISPATCH_HOME", str(tmp_path))
-    fresh = build.cached_cubin.__wrapped__(PROGRAM, 90)
+    fresh = build.cached_cubin.__wrapped__(PROGRAM, SM90)
     assert fresh.startswith(b"\x7fELF")
     (stored,) = (tmp_path / "cubins").iterdir()
     stored.write_bytes(stored.read_bytes()[:-100])
-    assert build.cached_cubin.__wrapped__(PROGRAM, 90) == fresh
+    assert build.cached_cubin.__wrapped__(PROGRAM, SM90) == fresh
 
     monkeypatch.setattr(build, "compile_program", lambda *_: pytest.fail("the cache was repaired"))
-    assert build.cached_cubin.__wrapped__(PROGRAM, 90) == fresh
+    assert build.cached_cubin.__wrapped__(PROGRAM, SM90) == fresh
 
 
 def test_too_little_shared_memory_does_not_compile():
     with pytest.raises(md.MLADispatchError, match="too little shared memory"):
-        build.compile_program(replace(PROGRAM, shared_bytes=1024), 90)
+        build.compile_program(replace(PROGRAM, shared_bytes=1024), SM90)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.executor import bind
-from tests.kernels.bindings import SM120_SHARED_MEMORY, binding_for
+from tests.kernels.bindings import binding_for
 
 pytestmark = pytest.mark.gpu
 
@@ -21,8 +21,8 @@ SCALE = 0.1352
 SLOTS = 4096
 
 
-def kernel_for(name, problem, device, shared_memory=None):
-    binding = binding_for(problem, device, shared_memory)
+def kernel_for(name, problem, device, as_sm=None):
+    binding = binding_for(problem, device, as_sm)
     sm = binding.gpu.sm
     if sm < 90 or (name in ("attend_slim", "attend_wide") and sm != 90):
         pytest.skip(f"cuda.{name} does not run on SM{sm}")
@@ -72,13 +72,13 @@ def assert_close_to_reference(out, lse, kv, q, slots):
 @pytest.mark.usefixtures("_every_split")
 @pytest.mark.parametrize("rope_dim", [64, 0])
 @pytest.mark.parametrize(
-    ("name", "cache_format", "shared_memory"),
+    ("name", "cache_format", "as_sm"),
     [
-        *product(["attend"], CACHE_FORMATS, [None, SM120_SHARED_MEMORY]),
+        *product(["attend"], CACHE_FORMATS, [None, 120]),
         *product(["attend_slim", "attend_wide"], CACHE_FORMATS, [None]),
     ],
 )
-def test_attend(device, name, shared_memory, rope_dim, cache_format):
+def test_attend(device, name, as_sm, rope_dim, cache_format):
     for heads, topk in ((8, 2048), (70, 2176), (16, 20), (13, 1000), (24, 200)):
         problem = Problem(md.ModelSpec(heads, 64, topk, SCALE, rope_dim=rope_dim), cache_format)
         kv = random_cache(problem, device)
@@ -89,7 +89,7 @@ def test_attend(device, name, shared_memory, rope_dim, cache_format):
         slots[2, : topk // 2] = -1
         slots[3, 7:] = -1
         slots[4, ::3] = SLOTS
-        assert_attends(kernel_for(name, problem, device, shared_memory), kv, q, slots)
+        assert_attends(kernel_for(name, problem, device, as_sm), kv, q, slots)
 
 
 @pytest.mark.usefixtures("_every_split")

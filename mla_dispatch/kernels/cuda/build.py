@@ -38,6 +38,11 @@ class Program:
         return "-".join([self.kernel, *(f"{name.lower()}={int(value)}" for name, value in self.defines)])
 
 
+class Target(NamedTuple):
+    sm: int  # whose instructions the source may use
+    real_sm: int  # what it is compiled for; the two differ under MLA_DISPATCH_ROUTE_AS
+
+
 class Compiled(NamedTuple):
     cubin: bytes
     ptx: bytes
@@ -57,10 +62,10 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _options(program: Program, sm: int) -> list[bytes]:
-    defines = (*program.defines, ("SHARED_BYTES", program.shared_bytes))
+def _options(program: Program, target: Target) -> list[bytes]:
+    defines = (*program.defines, ("SHARED_BYTES", program.shared_bytes), ("SM", target.sm))
     options = [
-        f"-arch=sm_{sm}{'a' if program.source.startswith('sm') else ''}",
+        f"-arch=sm_{target.real_sm}{'a' if program.source.startswith('sm') else ''}",
         "-std=c++17",
         "-default-device",
         "--ptxas-options=-v",
@@ -76,42 +81,42 @@ def _output(handle: Any, kind: str) -> bytes:
     return bytes(output if kind == "CUBIN" else output.rstrip(b"\0"))
 
 
-def compile_program(program: Program, sm: int, *more_options: bytes) -> Compiled:
-    (source, headers), options = _sources(program), [*_options(program, sm), *more_options]
+def compile_program(program: Program, target: Target, *more_options: bytes) -> Compiled:
+    (source, headers), options = _sources(program), [*_options(program, target), *more_options]
     name = program.source.encode()
     handle = _checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), [*headers.values()], [*headers]))
     try:
         if nvrtc.nvrtcCompileProgram(handle, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _output(handle, "ProgramLog").decode(errors="replace")
-            raise NoKernelError(f"NVRTC cannot compile {program.source} for SM{sm}: {log}")
+            raise NoKernelError(f"NVRTC cannot compile {program.source} for SM{target.sm}: {log}")
         return Compiled(*(_output(handle, kind) for kind in ("CUBIN", "PTX", "ProgramLog")))
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 
 
-def _dump(program: Program, sm: int, folder: Path) -> bytes:
-    compiled = compile_program(program, sm, b"-no-cache")
+def _dump(program: Program, target: Target, folder: Path) -> bytes:
+    compiled = compile_program(program, target, b"-no-cache")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for suffix, content in compiled._asdict().items():
-            (folder / f"{program.name}-sm{sm}.{suffix}").write_bytes(content)
+            (folder / f"{program.name}-sm{target.sm}.{suffix}").write_bytes(content)
     except OSError as error:
         raise ConfigError(f"MLA_DISPATCH_DUMP_DIR must name a folder that can be written: {error}") from error
     return compiled.cubin
 
 
 @functools.cache
-def cached_cubin(program: Program, sm: int) -> bytes:
+def cached_cubin(program: Program, target: Target) -> bytes:
     """Through a cache on disk that may be missing, damaged or read-only."""
     if folder := os.environ.get("MLA_DISPATCH_DUMP_DIR"):
-        return _dump(program, sm, Path(os.path.expanduser(folder)))
-    key = hashlib.sha256(repr((_sources(program), _options(program, sm), _checked(nvrtc.nvrtcVersion()))).encode())
+        return _dump(program, target, Path(os.path.expanduser(folder)))
+    key = hashlib.sha256(repr((_sources(program), _options(program, target), _checked(nvrtc.nvrtcVersion()))).encode())
     path = state_directory() / "cubins" / f"{program.kernel}-{key.hexdigest()[:32]}"
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[CHECKSUM_BYTES:]).digest() == stored[:CHECKSUM_BYTES]:
             return stored[CHECKSUM_BYTES:]
-    cubin = compile_program(program, sm).cubin
+    cubin = compile_program(program, target).cubin
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(hashlib.sha256(cubin).digest() + cubin)

@@ -75,12 +75,11 @@ def count_splits(tokens: int, heads: int, topk: int, tiling: Tiling, resident: i
 
 
 def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
-    assert binding.gpu is not None
-    problem, device, sm_count = binding.problem, binding.device, binding.gpu.sm_count
+    problem, device = binding.problem, binding.device
     spec, page_size, element_bytes = problem.spec, problem.page_size, problem.kv_layout.dtype.itemsize
     heads, scale_log2 = spec.num_heads, spec.softmax_scale / math.log(2)
-    kernels = {tiling: load(tiling.program, device.index) for tiling in tilings}
-    merge_parts = merge.merger(device.index, sm_count)
+    kernels = {tiling: load(tiling.program, binding) for tiling in tilings}
+    merge_parts = merge.merger(binding)
 
     @functools.cache
     def launch_for(tokens: int) -> tuple[Kernel, int, int, int]:

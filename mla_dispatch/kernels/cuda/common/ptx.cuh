@@ -1,4 +1,5 @@
 // Thin wrappers over PTX. NVRTC has no toolkit headers, so nothing here includes one.
+// The build defines SM, the architecture whose instructions may be used. It can be older than the one compiled for.
 #pragma once
 
 using u8 = unsigned char;
@@ -9,6 +10,7 @@ using i64 = long long;
 #define INLINE __device__ __forceinline__
 
 constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr bool OVERLAPS = SM >= 90;  // whether a launch may start before the one before it has ended
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
@@ -16,10 +18,14 @@ INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 
 // A launch may overlap the end of the kernel before it. Before this, nothing in global memory is written, and what
 // is read is only a guess. Nothing is read through the read-only path, which may not see what that kernel wrote.
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void wait_for_previous_kernel() {
+  if constexpr (OVERLAPS) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // The next kernel's blocks may start, as far as their own wait.
-INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void admit_next_kernel() {
+  if constexpr (OVERLAPS) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 INLINE void follow_previous_kernel() {
   wait_for_previous_kernel();
@@ -30,7 +36,11 @@ INLINE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0]
 
 // The address and the size must be multiples of 16.
 INLINE void prefetch_span(const void* source, u32 bytes) {
+#if SM >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#else
+  for (u32 at = 0; at < bytes; at += 128) prefetch((const u8*)source + at);
+#endif
 }
 
 INLINE float fast_exp2(float x) {
@@ -83,6 +93,9 @@ INLINE u32 warp_prefix_sum(u32 value) {
   return value;
 }
 
+// Where a row's 16-byte chunk lies among rows of 128 bytes, so that ldmatrix meets no bank conflicts.
+INLINE u32 swizzled(int row, int chunk) { return 128 * row + 16 * (chunk ^ row % 8); }
+
 // Register i is the 8 x 16-byte block whose rows lanes 8i to 8i + 7 point at.
 INLINE void load_fragments(u32 (&r)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -99,7 +112,9 @@ INLINE void load_transposed(u32 (&r)[4], u32 address) {
 }
 
 // Makes this thread's shared-memory writes visible to wgmma and to the copy engine.
-INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void publish_to_async() {
+  if constexpr (SM >= 90) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Copies 16 bytes, or writes zeros and reads nothing.
 INLINE void copy_or_zero(u32 target, const void* source, bool copy) {
@@ -113,6 +128,8 @@ template <int PENDING>
 INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+#if SM >= 90
 
 // Orders only this block's own shared memory, which spares a fence across the whole GPU.
 INLINE void cluster_arrive() {
@@ -146,3 +163,20 @@ INLINE T peer_load(const T* local, u32 rank) {
   asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(local), "r"(rank));
   return *peer;
 }
+
+#else
+
+// Without clusters a block is the only one of its own.
+INLINE void cluster_arrive() {}
+INLINE void cluster_wait() { __syncthreads(); }
+INLINE void cluster_sync() { __syncthreads(); }
+INLINE void cluster_deliver() { __syncthreads(); }
+INLINE void cluster_leave() {}
+INLINE void peer_add(u32* local, u32, u32 value) { atomicAdd(local, value); }
+
+template <typename T>
+INLINE T peer_load(const T* local, u32) {
+  return *local;
+}
+
+#endif

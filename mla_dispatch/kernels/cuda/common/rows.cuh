@@ -4,6 +4,7 @@
 // probabilities are brought into fp16's range by powers of two. The build also defines STAGES.
 #pragma once
 #include "common/attention.cuh"
+#include "common/mma.cuh"
 
 constexpr int CHUNKS = USED_BYTES / 16;
 constexpr int PITCH = 16 * (CHUNKS | 1);  // an odd number of chunks keeps ldmatrix free of bank conflicts
@@ -60,27 +61,6 @@ INLINE void copy_row(const Arguments& args, u8* target, int slot, Mbarrier& fill
                "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
                : "memory");
 }
-
-#define DEFINE_MMA(name, type)                                                                     \
-  INLINE void name(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                           \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
-  }
-DEFINE_MMA(mma_f16, "f16")
-DEFINE_MMA(mma_bf16, "bf16")
-
-INLINE uint2 e4m3_to_f16(u32 bytes) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(bytes));
-  return pairs;
-}
-
-// From load_transposed, a lane has two columns of two keys. This gives each column's pair of keys.
-INLINE uint2 values_to_f16(u32 bytes) { return e4m3_to_f16(__byte_perm(bytes, 0, 0x3120)); }
 
 // bf16 values down to 2^-28 of a head's largest convert to fp16 exactly.
 struct QueryRange : F16Range {

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.kernels.cuda.build import Program
-from mla_dispatch.kernels.cuda.launch import FIRST_SM, load
+from mla_dispatch.kernels.cuda.launch import load
 from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Gpu
 
 ARGUMENTS = "parts:pointer summaries:pointer out:pointer lse:pointer rows:i32 splits:i32 lanes:i32"
@@ -31,11 +32,13 @@ def plan_merge(rows: int, splits: int, sm_count: int) -> tuple[Program, int, int
 
 
 def variants(gpu: Gpu) -> list[Variant]:
-    return [Variant(SMALL)] if gpu.sm >= FIRST_SM else []
+    return [Variant(SMALL)]
 
 
-def merger(device: int, sm_count: int) -> Callable[..., None]:
-    kernels = {program.threads: load(program, device) for program in (SMALL, LARGE)}
+def merger(binding: Binding) -> Callable[..., None]:
+    assert binding.gpu is not None
+    sm_count = binding.gpu.sm_count
+    kernels = {program.threads: load(program, binding) for program in (SMALL, LARGE)}
     planned = functools.cache(plan_merge)
 
     def run(rows: int, splits: int, *, parts: int, summaries: int, out: int, lse: int) -> None:

@@ -54,7 +54,7 @@ def variants(gpu: Gpu) -> list[Variant]:
 
 def bind(binding: Binding) -> TopK:
     assert binding.gpu is not None
-    page_size, kernel = binding.problem.page_size, load(program(binding.problem), binding.device.index)
+    page_size, kernel = binding.problem.page_size, load(program(binding.problem), binding)
     # The kernel is bound by its instructions, so splitting a row helps only while it reaches idle SMs.
     resident = one_block_per_sm(kernel.resident_clusters, binding.gpu.sm_count)
 

@@ -4,9 +4,6 @@
 
 constexpr int PANEL_BYTES = 64 * 128;
 
-// Where a row's 16-byte chunk lies in a panel.
-INLINE u32 swizzled(int row, int chunk) { return 128 * row + 16 * (chunk ^ row % 8); }
-
 // Eight adjacent threads copy a row of bf16, or zeros in its place.
 template <int COLUMNS>
 INLINE void copy_to_panels(u8* panels, int row, const u8* source, bool exists) {

@@ -1,7 +1,6 @@
-// How each warp of scores.cu brings its keys from memory to registers.
+// How each warp of an indexer brings its keys from memory to registers.
 #pragma once
-#include "sm90/scores_schedule.cuh"
-#include "sm90/wgmma.cuh"
+#include "common/scores_schedule.cuh"
 
 // A warp's part of one tile.
 struct alignas(128) Stage {

@@ -1,4 +1,4 @@
-// Which tiles of keys each block and warp of scores.cu takes, and where they lie.
+// Which tiles of keys each block and warp of an indexer takes, and where they lie.
 #pragma once
 #include "common/ptx.cuh"
 

@@ -1,10 +1,13 @@
-// How a block of scores.cu brings a unit's query to shared memory, in e4m3.
+// How a block of an indexer brings a unit's query to shared memory, in e4m3.
 #pragma once
-#include "sm90/scores_schedule.cuh"
-#include "sm90/wgmma.cuh"
+#include "common/mma.cuh"
+#include "common/scores_schedule.cuh"
 
 constexpr int COLUMNS = HEADS <= 32 ? 32 : 64;  // heads, padded
 constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + THREADS - 1) / THREADS;
+
+// Of a warp's 16 keys with one token's heads.
+using Products = float[COLUMNS / 8][4];
 
 struct SharedQuery {
   u8 codes[GROUP][COLUMNS * DIM];
@@ -44,7 +47,7 @@ struct Query {
       }
   }
 
-  // As `codec.quantize_index`. Eight lanes hold a head.
+  // As `quantize_index` in formats/index.py. Eight lanes hold a head.
   static INLINE float quantize(uint4& codes, const uint4& low, const uint4& high) {
     const u32 pairs[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     float x[16], amax = 1e-4f;
@@ -60,11 +63,7 @@ struct Query {
     u32 words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
-          "mov.b32 %0, {a, b};}"
-          : "=r"(words[i])
-          : "f"(x[4 * i] * inverse), "f"(x[4 * i + 1] * inverse), "f"(x[4 * i + 2] * inverse),
-            "f"(x[4 * i + 3] * inverse));
+      words[i] = pack_e4m3(x[4 * i] * inverse, x[4 * i + 1] * inverse, x[4 * i + 2] * inverse, x[4 * i + 3] * inverse);
     codes = {words[0], words[1], words[2], words[3]};
     return power_of_two(exponent);
   }
