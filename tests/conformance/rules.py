@@ -13,9 +13,9 @@ from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.matrix.names import VENDORS
 from mla_dispatch.matrix.obstacles import unmet
 from mla_dispatch.matrix.options import Options
+from mla_dispatch.probing.cards import CARDS
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request
-from tests.kernels.bindings import SM120_SHARED_MEMORY
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -75,7 +75,7 @@ def _environment(sm120_tiles):
     if not sm120_tiles:
         return md.probe(DEVICE)
     probed = _environment(False)
-    gpu = probed.gpu.model_copy(update={"shared_memory": SM120_SHARED_MEMORY})
+    gpu = probed.gpu.model_copy(update={"shared_memory": CARDS[120][2]})
     return probed.model_copy(update={"gpu": gpu})
 
 
