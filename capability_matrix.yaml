@@ -132,18 +132,28 @@ kernels:
 
     - id: cuda-scores
       code: cuda.scores
-      takes:
+      takes: &paged_indexer
         index_format: [fp8]
         index_dim: [128]
         index_heads: {max: 64}
         page_size: {multiple_of: 16}
-      features: [deterministic, strided_pages]
+      features: &indexer_features [deterministic, strided_pages]
       needs: &nvrtc {cuda: "12.9", install: pip install cuda-bindings}
       cudagraph: true
       checked: {90: ran}
       why: >-
         One launch on wgmma that quantizes the query, splits the work by the real lengths, and reads a request's
         keys once for up to four tokens.
+
+    - id: cuda-scores-mma
+      code: cuda.scores_mma
+      takes: *paged_indexer
+      features: *indexer_features
+      needs: *nvrtc
+      cudagraph: true
+      checked: {80: compiled, 86: compiled, 89: compiled, 120: compiled, 121: compiled}
+      why: >-
+        The same launch on mma.sync, with the query in registers: in e4m3 on SM89 and SM12x, and in fp16 elsewhere.
 
     - id: triton-scores
       code: triton.scores
@@ -335,7 +345,7 @@ kernels:
 architectures:
   sm80: &sm80
     write: [triton-write, torch-write]
-    scores: [triton-scores, torch-scores]
+    scores: [cuda-scores-mma, triton-scores, torch-scores]
     top_k: [triton-top-k, torch-top-k]
     attend: [triton-attend, torch-attend]
   sm86: *sm80
@@ -378,7 +388,7 @@ architectures:
 
   sm120: &sm120
     write: [triton-write, torch-write]
-    scores: [deepgemm-sm120, deepgemm-fp4-sm120, triton-scores, torch-scores]
+    scores: [deepgemm-sm120, deepgemm-fp4-sm120, cuda-scores-mma, triton-scores, torch-scores]
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend: [flashinfer-sm120, cuda-attend, triton-attend, torch-attend]
   sm121: *sm120

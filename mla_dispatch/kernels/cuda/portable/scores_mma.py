@@ -9,6 +9,7 @@ from mla_dispatch.problem import Problem
 
 # Whose mma.sync multiplies e4m3. SM90 and SM100 accept the instruction, and convert both sides anew for each product.
 E4M3_PRODUCT_SMS = (89, 120, 121)
+SMS_WITH_LARGER_PRODUCTS = (90, 100, 103)  # where the other kernels use instructions that are faster than mma.sync
 MOST_QUERY_BYTES = 128  # that a warp has registers for, of each of the 128 columns
 WARPGROUPS = 2
 STAGES = 4
@@ -21,7 +22,7 @@ def design(problem: Problem, gpu: Gpu) -> scores.Design:
 
 
 def variants(gpu: Gpu) -> list[Variant]:
-    return scores.variants_of(lambda problem: design(problem, gpu))
+    return scores.variants_of(lambda problem: design(problem, gpu)) if gpu.sm not in SMS_WITH_LARGER_PRODUCTS else []
 
 
 def bind(binding: Binding) -> Scores:
