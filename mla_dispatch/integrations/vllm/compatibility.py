@@ -1,19 +1,10 @@
-"""Compares the installed vLLM with the one that the plugin was written for, by parsing its source.
+"""The vLLM that the plugin was written for."""
 
-Importing vLLM takes many seconds, loads its kernels, and may fail on the very machine that is being diagnosed.
-"""
-
-import ast
-from collections.abc import Iterator
-from importlib import metadata, util
-from pathlib import Path
-from typing import NamedTuple
+from mla_dispatch.integrations.common.signatures import Installed, Known, find_engine
 
 TESTED_VERSION = "0.35.0"
 
-# For each module, what the plugin calls or overrides. A function must have exactly these parameters,
-# since a new one is a feature that we would ignore. A class must have at least these members.
-KNOWN = {
+KNOWN: Known = {
     "v1.attention.backends.registry": {
         "register_backend": "backend class_path is_mamba",
         "AttentionBackendEnum": "CUSTOM is_overridden get_path",
@@ -58,62 +49,7 @@ KNOWN = {
     "models.deepseek_v32.attention": {"DeepseekV32Attention": "_sparse_indexer_and_attn"},
     "compilation.breakable_cudagraph": {"eager_break_during_capture": "fn"},
 }
-SHOWN_MISMATCHES = 4
-
-
-class Installed(NamedTuple):
-    version: str
-    mismatches: list[str]
 
 
 def find_vllm() -> Installed | None:
-    spec = util.find_spec("vllm")
-    if spec is None or spec.origin is None:  # a folder named vllm is no installation
-        return None
-    try:
-        version = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        version = "(of unknown version)"
-    found = list(_mismatches(Path(spec.origin).parent))
-    if len(found) > SHOWN_MISMATCHES:
-        found[SHOWN_MISMATCHES:] = [f"and {len(found) - SHOWN_MISMATCHES} more"]
-    return Installed(version, found)
-
-
-def _mismatches(root: Path) -> Iterator[str]:
-    for module, symbols in KNOWN.items():
-        try:
-            tree = ast.parse(root.joinpath(*module.split(".")).with_suffix(".py").read_bytes())
-        except (OSError, SyntaxError, ValueError):
-            yield f"vllm.{module} is missing or unreadable"
-            continue
-        for symbol, names in symbols.items():
-            if difference := _difference(tree, symbol, names.split()):
-                yield f"vllm.{module}.{symbol} {difference}"
-
-
-def _difference(tree: ast.Module, symbol: str, expected: list[str]) -> str | None:
-    node: ast.AST | None = tree
-    for name in symbol.split("."):
-        node = _members(node).get(name)
-    if isinstance(node, ast.FunctionDef):
-        arguments = (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
-        actual = [argument.arg for argument in arguments if argument.arg not in ("self", "cls")]
-    elif isinstance(node, ast.ClassDef):
-        actual = [name for name in expected if name in _members(node)]
-    else:
-        return "is missing"
-    changes = [f"lacks {name}" for name in expected if name not in actual]
-    changes += [f"has a new parameter {name}" for name in actual if name not in expected]
-    return None if actual == expected else ", ".join(changes) or "takes its parameters in another order"
-
-
-def _members(node: ast.AST | None) -> dict[str, ast.AST]:
-    members: dict[str, ast.AST] = {}
-    for child in getattr(node, "body", ()):
-        if isinstance(child, ast.FunctionDef | ast.ClassDef):
-            members[child.name] = child
-        elif isinstance(child, ast.Assign | ast.AnnAssign):
-            targets = child.targets if isinstance(child, ast.Assign) else [child.target]
-            members |= {target.id: child for target in targets if isinstance(target, ast.Name)}
-    return members
+    return find_engine("vllm", KNOWN)

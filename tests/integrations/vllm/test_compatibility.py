@@ -7,6 +7,7 @@ import pytest
 
 import mla_dispatch as md
 from mla_dispatch.integrations import vllm as plugin
+from mla_dispatch.integrations.common import signatures
 from mla_dispatch.integrations.vllm import compatibility
 
 KNOWN = {"layers.op": {"Op.forward": "q k", "Op": "name"}}
@@ -19,8 +20,8 @@ def install(tmp_path, monkeypatch):
         if source is not None:
             (tmp_path / "layers" / "op.py").write_text(source)
         spec = machinery.ModuleSpec("vllm", None, origin=str(tmp_path / "__init__.py"))
-        monkeypatch.setattr(compatibility.util, "find_spec", lambda name: spec)
-        monkeypatch.setattr(compatibility.metadata, "version", lambda name: version)
+        monkeypatch.setattr(signatures.util, "find_spec", lambda name: spec)
+        monkeypatch.setattr(signatures.metadata, "version", lambda name: version)
 
     monkeypatch.setattr(compatibility, "KNOWN", KNOWN)
     monkeypatch.delenv("MLA_DISPATCH_VLLM", raising=False)
