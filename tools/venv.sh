@@ -60,3 +60,15 @@ use_venv() {
     fi
     pip_install "${pins[@]}" --editable "$ROOT${extras:+[$extras]}"
 }
+
+# An engine's tests get an environment of their own: `use_engine_venv FOLDER NAME VERSION LEFT_OUT`. Of the engine's
+# requirements, it lacks those that the pattern LEFT_OUT matches: many gigabytes that no CPU test loads.
+use_engine_venv() {
+    local name=$2 version=$3 left_out=$4
+    VENV=$1 UV_HOME=$1/uv
+    use_venv triton
+    pip_install --no-deps "$name==$version"
+    python -c 'import sys; from importlib.metadata import requires; print(*requires(sys.argv[1]), sep="\n")' "$name" |
+        grep -viE "extra ==|^($left_out)" >"$VENV/requirements.txt"
+    pip_install "torch==$(torch_version)" pytest --requirement "$VENV/requirements.txt"
+}
