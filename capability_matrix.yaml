@@ -9,6 +9,7 @@ cache_formats:
     fp8_e4m3fn: fp8_ds_mla
     float8_e4m3fn: fp8_ds_mla
     fp8_ds_mla: fp8_ds_mla
+    fp8_v4: fp8_v4
     bf16: bf16
     bfloat16: bf16
   index_aliases:
@@ -52,9 +53,9 @@ kernels:
     - id: torch-write
       code: torch.write
       takes:
-        cache_format: [fp8_ds_mla, bf16]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
         index_format: [fp8, fp4]
-      features: [deterministic, strided_pages, padded_rows]
+      features: [deterministic, strided_pages, padded_rows, other_page_size, groups]
       cudagraph: true
       checked: {90: ran}
       why: The last resort. Runs anywhere, at any geometry.
@@ -170,7 +171,7 @@ kernels:
       code: torch.scores
       takes:
         index_format: [fp8]
-      features: [deterministic, strided_pages]
+      features: [deterministic, strided_pages, batch_invariant, visibility, candidates]
       cudagraph: false
       checked: {90: ran}
       why: >-
@@ -198,7 +199,7 @@ kernels:
 
     - id: torch-top-k
       code: torch.top_k
-      features: [deterministic]
+      features: [deterministic, batch_invariant, visibility, forced, groups, positions]
       cudagraph: true
       checked: {90: ran}
       why: The last resort. Runs anywhere.
@@ -336,8 +337,9 @@ kernels:
     - id: torch-attend
       code: torch.attend
       takes:
-        cache_format: [fp8_ds_mla, bf16]
-      features: [deterministic, arbitrary_scales, strided_pages, padded_rows]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
+      features: [deterministic, arbitrary_scales, strided_pages, padded_rows, batch_invariant, other_page_size,
+                 other_value_dim, sinks, window, narrow_slots]
       cudagraph: true
       checked: {90: ran}
       why: The last resort. Runs anywhere, at any geometry.

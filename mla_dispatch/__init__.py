@@ -8,6 +8,7 @@ from mla_dispatch.offload.host_cache import HostCache
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.probing.machine import probe
 from mla_dispatch.runtime.graphs import DecodeGraphs
+from mla_dispatch.runtime.merging import merge_attention
 from mla_dispatch.runtime.plan import Plan
 from mla_dispatch.runtime.planner import plan
 from mla_dispatch.spec import ModelSpec
@@ -23,6 +24,7 @@ __all__ = [
     "MLADispatchError",
     "ModelSpec",
     "Plan",
+    "merge_attention",
     "plan",
     "probe",
     "to_fp8_ds_mla",

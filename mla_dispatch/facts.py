@@ -6,8 +6,9 @@ Fact = int | str | bool
 Scales = Literal["pow2", "arbitrary"]
 
 FP8_DS_MLA = "fp8_ds_mla"
+FP8_V4 = "fp8_v4"
 BF16 = "bf16"
-CACHE_FORMATS = (FP8_DS_MLA, BF16)
+CACHE_FORMATS = (FP8_DS_MLA, FP8_V4, BF16)
 
 INDEX_FP8 = "fp8"
 INDEX_FP4 = "fp4"
@@ -21,6 +22,7 @@ ROUTES = {
     "scores": ("scores", "decode"),
     "scores.speculative": ("scores", "speculative"),
     "scores.ragged": ("scores", "ragged"),
+    "scores.candidates": ("scores", "candidates"),  # of any batch, over its candidate blocks alone
     "top_k": ("top_k", "decode"),
     "attend": ("attend", "decode"),
 }
@@ -38,6 +40,20 @@ FEATURES = {
     "arbitrary_scales": Feature(("attend",), "FP8 scales that are not powers of two"),
     "strided_pages": Feature(("write", "scores", "attend"), "pages that lie any distance apart"),
     "padded_rows": Feature(("write", "attend"), "rows that keep room for a RoPE part that the model lacks"),
+    "batch_invariant": Feature(("scores", "top_k", "attend"), "a token's bits do not depend on its batch"),
+    "other_page_size": Feature(("write", "attend"), "a pool whose pages are not of the plan's size"),
+    "other_value_dim": Feature(("attend",), "a V that is not the latent"),
+    "sinks": Feature(("attend",), "a sink logit for each head"),
+    "window": Feature(("attend",), "a second pool under the same softmax"),
+    "visibility": Feature(("scores", "top_k"), "fewer keys than tokens"),
+    "groups": Feature(("write", "top_k"), "a key for each group of tokens"),
+    "forced": Feature(("top_k",), "first and last keys that are always picked"),
+    "candidates": Feature(("scores",), "scores of candidate blocks alone"),
+    # Shortcuts. They are never demanded: for a kernel that lacks one, the plan does that work first.
+    "split_query": Feature((), "reads the query's two halves in place"),
+    "narrow_slots": Feature((), "takes slot lists narrower than planned"),
+    "positions": Feature((), "gives the picks' positions beside their slots"),
+    "device_map": Feature((), "scores a ragged batch whose query lengths the host does not know"),
 }
 
 # All that a version 1 matrix could speak of, and so all that one offers.

@@ -1,14 +1,12 @@
 """Shares what depends only on the batch, such as a vendor's schedule, between the layers of one step."""
 
-import ctypes
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from mla_dispatch.inputs.batch import Batch
-from mla_dispatch.streams import raw_stream
+from mla_dispatch.streams import capture_id, raw_stream
 
 Value = TypeVar("Value")
 
@@ -46,21 +44,5 @@ def _stamp(batch: Batch) -> Hashable | None:
     if not lengths.is_cuda:
         return contents
     stream = raw_stream(lengths.device.index)
-    capture = _capture_id(stream) if torch.cuda.is_current_stream_capturing() else EAGER
+    capture = capture_id(stream) if torch.cuda.is_current_stream_capturing() else EAGER
     return None if capture is None else (contents, stream, capture)
-
-
-def _capture_id(stream: int) -> int | None:
-    query = _capture_query()
-    status, capture = ctypes.c_int(), ctypes.c_uint64()
-    if query is None or query(ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(capture), None, None, None):
-        return None
-    return capture.value
-
-
-@functools.cache
-def _capture_query() -> Any:
-    try:
-        return ctypes.CDLL("libcuda.so.1").cuStreamGetCaptureInfo_v2
-    except (OSError, AttributeError):
-        return None

@@ -1,4 +1,7 @@
-"""The last resort: every op in plain torch, in bounded pieces, with no host sync on a GPU."""
+"""The last resort: every op in plain torch, in bounded pieces, with no host sync on a GPU.
+
+A product's bits depend on its shape, so under `batch_invariant` every piece is one token, and of one shape.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import wraps
@@ -6,17 +9,19 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mla_dispatch.arithmetic import ceil_div, pieces
 from mla_dispatch.formats.index import quantize_index
-from mla_dispatch.inputs.cache import MAX_SLOTS
 from mla_dispatch.ops.attend import Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
-from mla_dispatch.ops.scores import Scores, ScoresArgs
+from mla_dispatch.ops.glue import ordered_keys, scatter, slots_of_rows
+from mla_dispatch.ops.scores import Scores, ScoresArgs, width_of
 from mla_dispatch.ops.top_k import TopK, TopKArgs
 from mla_dispatch.ops.write import Write, WriteArgs
 
 PIECE_VALUES = 1 << 24  # the largest fp32 temporary, 64 MiB
+INVARIANT_KEYS = 1024  # in a piece
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -35,20 +40,6 @@ def _in_fp32(binding: Binding, kernel: Callable[Arguments, Result]) -> Callable[
 
 def _pieces(start: int, stop: int, values_each: int) -> Iterator[slice]:
     return pieces(start, stop, max(1, PIECE_VALUES // max(1, values_each)))
-
-
-def _scatter(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Writes `rows` at `slots`, but for slots outside `pages`.
-
-    Dropping those would need a sync. Each repeats a valid row's write instead, or, if there is none,
-    writes slot 0's own bytes back.
-    """
-    page_size = pages.shape[1]
-    valid = (slots >= 0) & (slots < len(pages) * page_size)
-    source = torch.where(valid, torch.arange(len(slots), device=slots.device), valid.byte().argmax())
-    any_valid = valid.any()
-    targets = slots[source] * any_valid
-    pages[targets // page_size, targets % page_size] = torch.where(any_valid, rows[source], pages[0, 0])
 
 
 def write(binding: Binding) -> Write:
@@ -70,11 +61,12 @@ def write(binding: Binding) -> Write:
             if kv is not None and latent is not None:
                 tail = latent.new_zeros(len(targets), rope_width) if rope is None else rope[tokens]
                 for region, rows in zip(kv_layout.regions(kv), kv_layout.encode(latent[tokens], tail), strict=True):
-                    _scatter(region, targets, rows)
+                    scatter(region, targets, rows)
             if index is not None and index_key is not None:
-                encoded = index_layout.encode(index_key[tokens])
+                encoded, group = index_layout.encode(index_key[tokens]), args.slots_per_key
+                targets = (targets // group).where(targets % group == group - 1, -1)
                 for region, rows in zip(index_layout.regions(index), encoded, strict=True):
-                    _scatter(region, targets, rows)
+                    scatter(region, targets, rows)
 
     return torch.inference_mode()(_in_fp32(binding, run))  # an engine's cache may be an inference tensor
 
@@ -88,30 +80,52 @@ def quantize_query(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scores(binding: Binding) -> Scores:
-    layout = binding.problem.index_layout
-    heads, page_size = binding.problem.spec.index_heads, layout.page_size
+    problem = binding.problem
+    layout, heads, invariant = problem.index_layout, problem.spec.index_heads, problem.batch_invariant
+    page_size = layout.page_size
+    step = max(1, (INVARIANT_KEYS if invariant else PIECE_VALUES // max(heads, layout.dim)) // page_size)
+
+    def score(keys: Tensor, scales: Tensor, q: Tensor, weights: Tensor) -> Tensor:
+        """Keys [n, dim] that all the tokens share, or [T, n, dim]."""
+        queries, gains = quantize_query(q, weights)
+        return (queries.float() @ keys.mT).relu_().mul_(gains[..., None]).sum(1).mul_(scales)
 
     def score_pages(index: Tensor, pages: Tensor, q: Tensor, weights: Tensor, out: Tensor) -> None:
         inside = (pages >= 0) & (pages < len(index))
-        key_bytes, scale_bytes = layout.regions(index[pages * inside])
-        keys = key_bytes.view(torch.float8_e4m3fn).float().flatten(0, 1)
-        scales = scale_bytes.view(torch.float32).flatten()
-        for tokens in _pieces(0, len(q), heads * max(len(keys), layout.dim)):
-            queries, gains = quantize_query(q[tokens], weights[tokens])
-            products = (queries.float() @ keys.T).relu_()
-            out[tokens] = products.mul_(gains[..., None]).sum(1).mul_(scales)
+        chosen = pad(pages * inside, (0, step - len(pages) if invariant else 0))
+        keys, scales = (part.flatten(0, 1) for part in _decoded(*layout.regions(index[chosen])))
+        for tokens in _pieces(0, len(q), PIECE_VALUES if invariant else heads * max(len(keys), layout.dim)):
+            out[tokens] = score(keys, scales, q[tokens], weights[tokens])[:, : out.shape[1]]
         out.unflatten(1, (-1, page_size)).masked_fill_(~inside[:, None], -torch.inf)
+
+    def score_candidates(args: ScoresArgs, candidates: Tensor, out: Tensor) -> None:
+        batch, index, size = args.batch, args.index, problem.spec.candidate_block_size
+        visible, requests = batch.visible(width_of(problem, batch), problem.visibility), batch.requests()
+        for tokens in _pieces(0, len(out), PIECE_VALUES if invariant else out.shape[1] * max(heads, layout.dim)):
+            entries = (candidates[tokens, :, None].long() * size + torch.arange(size, device=out.device)).flatten(1)
+            slots = slots_of_rows(
+                batch, requests[tokens], entries.where(entries < visible[tokens, None], -1), page_size
+            )
+            skipped = (slots < 0) | (slots >= len(index) * page_size)
+            slots.masked_fill_(skipped, 0)
+            keys = _decoded(*(region[slots // page_size, slots % page_size] for region in layout.regions(index)))
+            out[tokens] = score(*keys, args.q[tokens], args.weights[tokens]).masked_fill_(skipped, -torch.inf)
 
     def run(args: ScoresArgs) -> Tensor:
         index, q, weights, batch, out = args.index, args.q, args.weights, args.batch, args.out
         table = batch.block_table
         if out is None:
-            out = weights.new_empty(len(q), table.shape[1] * page_size)
+            out = weights.new_empty(
+                len(q), width_of(problem, batch) if args.candidates is None else problem.candidate_columns
+            )
+        if args.candidates is not None:
+            score_candidates(args, args.candidates, out)
+            return out
         for request, first, end in batch.spans():
             used = table.shape[1]
             if not table.is_cuda:  # where reading a length costs no sync
-                used = min(used, ceil_div(int(batch.seq_lens[request]), page_size))
-            for pages in _pieces(0, used, page_size * max(heads, layout.dim)):
+                used = min(used, ceil_div(int(problem.visibility.count(batch.seq_lens[request])), page_size))
+            for pages in pieces(0, used, step):
                 columns = out[first:end, pages.start * page_size : pages.stop * page_size]
                 score_pages(index, table[request, pages], q[first:end], weights[first:end], columns)
         return out
@@ -119,55 +133,79 @@ def scores(binding: Binding) -> Scores:
     return _in_fp32(binding, run)
 
 
-def _ordered_keys(scores: Tensor) -> Tensor:
-    """int32 keys in the scores' order, all above the least int32. Zeros tie, and NaN is the largest."""
-    bits = (scores + 0.0).view(torch.int32)
-    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).masked_fill_(scores.isnan(), 0x7FFFFFFF)
+def _decoded(key_bytes: Tensor, scale_bytes: Tensor) -> tuple[Tensor, Tensor]:
+    return key_bytes.view(torch.float8_e4m3fn).float(), scale_bytes.view(torch.float32).squeeze(-1)
 
 
 def top_k(binding: Binding) -> TopK:
     problem = binding.problem
-    page_size = problem.page_size
+    page_size, picking = problem.page_size, problem.picking
+
+    def with_groups(picked: Tensor, visible: Tensor, seen: Tensor) -> Tensor:
+        """Each pick's tokens, then the tail."""
+        group, columns = picking.group, torch.arange(picking.width, device=picked.device)
+        members = pad(picked, (0, 1)).gather(1, (columns // group).clamp(max=picked.shape[1]).expand(len(picked), -1))
+        past = columns - visible.clamp(max=picking.count) * group
+        tail = visible * group + past
+        tail = tail.where((tail < seen) & (past < group - 1 + picking.visibility.lag), -1)
+        return torch.where(past < 0, members * group + columns % group, tail)
 
     def run(args: TopKArgs) -> None:
-        scores, batch, out = args.scores, args.batch, args.out
-        width = min(scores.shape[1], batch.block_table.shape[1] * page_size)
-        visible, requests = batch.visible(width)[:, None], batch.requests()[:, None]
+        scores, batch, span = args.scores, args.batch, args.batch.block_table.shape[1] * page_size
+        seen, requests = batch.capped(batch.tokens_seen())[:, None], batch.requests()
+        if picking.group > 1:
+            seen = seen.clamp(max=span)
+        width = min(scores.shape[1], span // picking.group)
+        visible = picking.visibility.count(seen).clamp(max=width)
         if not scores.is_cuda:
             width = int(visible.max())
-        count = min(problem.spec.topk, width)
-        positions = torch.arange(width, device=scores.device)
-        out[:, count:] = -1
-        for tokens in _pieces(0, len(scores), 2 * width):
-            keys = _ordered_keys(scores[tokens, :width]).masked_fill_(positions >= visible[tokens], -(2**31))
-            if problem.deterministic:
-                keys = (keys.long() << 31) - positions
-            best = keys.topk(count).indices
-            slots = batch.block_table[requests[tokens], best // page_size].long() * page_size + best % page_size
-            out[tokens, :count] = slots.where((best < visible[tokens]) & (slots >= 0) & (slots <= MAX_SLOTS), -1)
+        count, columns = min(picking.count, width), torch.arange(width, device=scores.device)
+        for tokens in _pieces(0, len(scores), 4 * max(width, picking.width)):
+            keys, ends = ordered_keys(scores[tokens, :width]).long(), visible[tokens]
+            keys.masked_fill_((columns < picking.first) | (columns >= ends - picking.last), 2**31)
+            best = ((keys.masked_fill_(columns >= ends, -(2**31)) << 31) - columns).topk(count).indices
+            if picking.group > 1:
+                positions = with_groups(best, ends, seen[tokens])
+            else:
+                positions = pad(best.where(best < ends, -1), (0, picking.width - count), value=-1)
+            args.out[tokens] = slots_of_rows(batch, requests[tokens], positions, page_size)
+            if args.positions is not None:
+                args.positions[tokens] = positions
 
     return _in_fp32(binding, run)
 
 
 def attend(binding: Binding) -> Attend:
     problem = binding.problem
-    spec, layout, page_size = problem.spec, problem.kv_layout, problem.page_size
+    spec, layout = problem.spec, problem.kv_layout
+
+    def gather(kv: Tensor, slots: Tensor, planned: int) -> tuple[Tensor, Tensor]:
+        if problem.batch_invariant:
+            slots = pad(slots, (0, planned - slots.shape[1]), value=-1)
+        page_size = kv.shape[1]
+        skipped = (slots < 0) | (slots >= len(kv) * page_size)
+        chosen = slots.masked_fill(skipped, 0)
+        rows = (region[chosen // page_size, chosen % page_size] for region in layout.regions(kv))
+        return layout.decode(*(part.masked_fill_(skipped[..., None], 0) for part in rows)), skipped
 
     def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
-        kv, q, slots, out = args.kv, args.q, args.slots, args.out
+        q, out = args.q, args.out
         if out is None:
-            out = q.new_empty(len(q), spec.num_heads, spec.kv_lora_rank)
+            out = q.new_empty(len(q), spec.num_heads, spec.value_dim)
         lse = q.new_empty(len(q), spec.num_heads, dtype=torch.float32)
-        for tokens in _pieces(0, len(q), spec.topk * (spec.head_dim + spec.num_heads)):
-            skipped = (slots[tokens] < 0) | (slots[tokens] >= len(kv) * page_size)
-            chosen = slots[tokens].masked_fill(skipped, 0)
-            rows = (region[chosen // page_size, chosen % page_size] for region in layout.regions(kv))
-            keys = layout.decode(*(part.masked_fill_(skipped[..., None], 0) for part in rows))
+        values_each = (spec.slot_width + problem.window) * (spec.head_dim + spec.num_heads)
+        for tokens in _pieces(0, len(q), PIECE_VALUES if problem.batch_invariant else values_each):
+            keys, skipped = gather(args.kv, args.slots[tokens], spec.slot_width)
+            if args.window_kv is not None and args.window_slots is not None:
+                near = gather(args.window_kv, args.window_slots[tokens], problem.window)
+                keys, skipped = torch.cat([keys, near[0]], 1), torch.cat([skipped, near[1]], 1)
             logits = (q[tokens].float() @ keys.mT).mul_(spec.softmax_scale)
             logits.masked_fill_(skipped[:, None], -torch.inf)
-            lse[tokens] = logits.logsumexp(-1)
-            probabilities = logits.softmax(-1).masked_fill_(skipped[:, None], 0)
-            out[tokens] = probabilities @ keys[..., : spec.kv_lora_rank]
+            lse[tokens] = total = logits.logsumexp(-1)
+            probabilities = logits.softmax(-1)
+            if args.sink is not None:
+                probabilities *= (total - args.sink).sigmoid()[..., None]
+            out[tokens] = probabilities.masked_fill_(skipped[:, None], 0) @ keys[..., : spec.value_dim]
         return out, lse if args.want_lse else None
 
     return _in_fp32(binding, run)

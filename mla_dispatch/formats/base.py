@@ -32,6 +32,10 @@ class Layout(ABC):
     def accepted_row_bytes(self) -> tuple[int, ...]:
         return (self.row_bytes,)
 
+    def page_stride(self, page_size: int, row_bytes: int) -> int:
+        """In bytes, of the pages that we allocate."""
+        return page_size * row_bytes
+
     def regions(self, pages: Tensor) -> Regions:
         """Views of `pages` [..., page_size, row], each [..., page_size, n]."""
         if len(self.region_bytes) == 1:
@@ -73,6 +77,10 @@ class KVLayout(Layout):
     def element_bytes(self) -> int:
         return self.dtype.itemsize
 
+    def alignment(self, row_bytes: int) -> int:
+        """What kernels may assume of a page's address."""
+        return alignment_of(row_bytes)
+
     @abstractmethod
     def encode(self, latent: Tensor, rope: Tensor) -> Regions:
         """[T, latent_dim] and [T, n] -> each region's rows, in the cache's dtype."""
@@ -104,6 +112,10 @@ class IndexLayout(Layout):
     @abstractmethod
     def encode(self, keys: Tensor) -> Regions:
         """[T, dim] -> the keys' bytes, and their scales'."""
+
+
+def alignment_of(size: int) -> int:
+    return min(size & -size, VECTOR_BYTES)
 
 
 def as_bytes(values: Tensor) -> Tensor:

@@ -28,6 +28,24 @@ def expect(
     refuse(name, value, shape, dtypes, device)
 
 
+def expect_out(
+    name: str, value: object, shape: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
+) -> torch.Tensor:
+    """As `expect`, for a tensor that is to be written."""
+    out = expect(name, value, shape, dtypes, device)
+    if not out.is_contiguous():
+        reach = 1
+        for stride, size in sorted(
+            (stride, size) for stride, size in zip(out.stride(), shape, strict=True) if size > 1
+        ):
+            if stride < reach:
+                raise InputError(
+                    f"{name} has elements that share memory, as an expanded tensor does; allocate it whole"
+                )
+            reach += stride * (size - 1)
+    return out
+
+
 def expect_rows(
     name: str, value: object, row: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> int:

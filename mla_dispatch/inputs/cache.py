@@ -7,7 +7,7 @@ import torch
 from mla_dispatch.errors import InputError, require_positive_int
 from mla_dispatch.facts import Scales
 from mla_dispatch.formats import Fp8DsMla
-from mla_dispatch.formats.base import VECTOR_BYTES
+from mla_dispatch.formats.base import Layout, alignment_of
 from mla_dispatch.inputs.arguments import refuse
 from mla_dispatch.problem import CacheTraits, Problem
 
@@ -17,7 +17,7 @@ MAX_SLOTS = 2**31 - 1  # slots are int32
 class Cache:
     """Made by `Plan.allocate_cache` or `Plan.wrap_cache`.
 
-    `kv` is [pages, page_size, row] and `index` is uint8 [pages, page_size, row]. Each page is dense;
+    `kv` is [pages, page_size, row] and `index` is uint8 [pages, keys, row]. Each page is dense;
     pages may be any distance apart. A layer that has no use for one of the two holds None for it.
     """
 
@@ -40,29 +40,62 @@ class Cache:
             raise InputError(f"cache has no {name} part; allocate or wrap it with one")
         return tensor
 
+    def keys(self, problem: Problem) -> torch.Tensor:
+        """`index`, for an op that takes it as laid out by this library."""
+        index, keys = self.part("index"), problem.index_layout.page_size
+        if index.shape[1] != keys:
+            raise InputError(
+                f"with index_groups, a page of {problem.page_size} tokens has {keys} keys, and this cache's index has "
+                f"{index.shape[1]}; wrap an index of shape [pages, {keys}, {index.shape[2]}]"
+            )
+        return index
+
     def __repr__(self) -> str:
         return f"Cache({self.num_pages} pages, {self.geometry}, {self.scales} scales)"
 
 
-def geometry_of(problem: Problem, device: torch.device) -> str:
+def geometry_of(problem: Problem, device: torch.device, page_size: int | None = None) -> str:
     """Equal for two plans exactly when they can share caches."""
-    spec = problem.spec
+    spec, grouped = problem.spec, f" for every {problem.tokens_per_key}" * (problem.tokens_per_key > 1)
     return (
         f"{problem.cache_format} {spec.kv_lora_rank}+{spec.rope_dim}, {problem.index_format} indexer "
-        f"{spec.index_dim}, pages of {problem.page_size}, on {device}"
+        f"{spec.index_dim}{grouped}, pages of {page_size or problem.page_size}, on {device}"
     )
 
 
+def traits_under(problem: Problem, geometry: str, cache: Cache) -> CacheTraits:
+    """For a plan of that geometry. It takes a pool of its own rows with any page size, if the pool has no index."""
+    if not isinstance(cache, Cache):
+        raise InputError(f"cache must come from allocate_cache or wrap_cache, got {type(cache).__name__}")
+    if cache.geometry == geometry:
+        return cache.traits
+    (rows, *_, place), (our_rows, *_, our_place) = cache.geometry.split(", "), geometry.split(", ")
+    if cache.index is not None or (rows, place) != (our_rows, our_place):
+        raise InputError(f"cache must be {geometry}, as this plan is, got {cache.geometry}")
+    return cache.traits._replace(other_page_size=cache.part("kv").shape[1] != problem.page_size)
+
+
 @torch.inference_mode(False)
-def allocate(problem: Problem, device: torch.device, num_pages: int, with_index: bool = True) -> Cache:
+def allocate(
+    problem: Problem, device: torch.device, num_pages: int, with_index: bool = True, page_size: int | None = None
+) -> Cache:
     require_positive_int("num_pages", num_pages)
-    _check_slot_count(num_pages, problem.page_size)
-    layout, rows = problem.kv_layout, (num_pages, problem.page_size)
-    kv = torch.zeros((*rows, problem.row_bytes // layout.element_bytes), dtype=layout.dtype, device=device)
-    index = None
-    if with_index:
-        index = torch.zeros((*rows, problem.index_layout.row_bytes), dtype=torch.uint8, device=device)
-    return Cache(kv, index, problem.traits, geometry_of(problem, device))
+    page_size = problem.page_size if page_size is None else page_size
+    require_positive_int("page_size", page_size)
+    _check_slot_count(num_pages, page_size)
+    layout, index = problem.kv_layout, None
+    if with_index and problem.spec.index_heads:
+        if page_size != problem.page_size:
+            raise InputError(f"a cache with an index has the plan's page_size, {problem.page_size}; pass index=False")
+        shape = num_pages, problem.index_layout.page_size, problem.index_layout.row_bytes
+        index = torch.zeros(shape, dtype=torch.uint8, device=device)
+    row, stride = problem.row_bytes // layout.element_bytes, layout.page_stride(page_size, problem.row_bytes)
+    if stride == page_size * problem.row_bytes:
+        kv = torch.zeros(num_pages, page_size, row, dtype=layout.dtype, device=device)
+    else:
+        kv = torch.zeros(num_pages, stride // layout.element_bytes, dtype=layout.dtype, device=device)
+        kv = kv[:, : page_size * row].unflatten(1, (page_size, row))
+    return Cache(kv, index, problem.traits, geometry_of(problem, device, page_size))
 
 
 def wrap(
@@ -72,35 +105,34 @@ def wrap(
     index: torch.Tensor | None,
     scales: Scales,
 ) -> Cache:
-    if scales not in ("pow2", "arbitrary"):
+    if not isinstance(scales, str) or scales not in ("pow2", "arbitrary"):
         raise InputError(f"scales must be 'pow2' or 'arbitrary', got {scales!r}")
-    layout = problem.kv_layout
-    if kv is not None:
-        kv = _kv_pages(problem, device, kv)
-    if index is not None:
-        index_layout = problem.index_layout
-        index = _pages("index", index, problem.page_size, [index_layout.row_bytes], torch.uint8, device)
-        _check_alignment("index", index, page_alignment(index_layout.page_bytes))
-    present = [tensor for tensor in (kv, index) if tensor is not None]
-    if not present:
+    if kv is None and index is None:
         raise InputError("kv and index are both None; give at least one")
-    if len(present[0]) != len(present[-1]):
-        raise InputError(f"index must have as many pages as kv ({len(present[0])}), got {len(present[-1])}")
-    _check_slot_count(len(present[0]), problem.page_size)
+    layout, page_size, strided = problem.kv_layout, problem.page_size, False
+    if kv is not None:
+        kv = _kv_pages(problem, device, kv, any_page_size=index is None)
+        page_size, row_bytes = kv.shape[1], kv.shape[2] * layout.element_bytes
+        _check_alignment("kv", kv, layout.alignment(row_bytes))
+        _check_slot_count(len(kv), page_size)
+        strided = len(kv) > 1 and kv.stride(0) * layout.element_bytes != layout.page_stride(page_size, row_bytes)
+    if index is not None:
+        keys = problem.index_layout
+        index = _pages("index", index, keys, [keys.page_size, page_size], [keys.row_bytes], device)
+        _check_alignment("index", index, alignment_of(keys.page_bytes))
+        _check_slot_count(len(index), page_size)
+        strided |= not index.is_contiguous()
+        if kv is not None and len(kv) != len(index):
+            raise InputError(f"index must have as many pages as kv ({len(kv)}), got {len(index)}")
     traits = CacheTraits(
         scales=scales if layout.free_scales and kv is not None else "pow2",
-        strided_pages=not all(tensor.is_contiguous() for tensor in present),
+        strided_pages=strided,
         padded_rows=kv is not None and kv.shape[2] * layout.element_bytes != layout.row_bytes,
     )
-    return Cache(kv, index, traits, geometry_of(problem, device))
+    return Cache(kv, index, traits, geometry_of(problem, device, page_size))
 
 
-def page_alignment(size: int) -> int:
-    """What kernels may assume of a page's address, when pages or rows are `size` bytes."""
-    return min(size & -size, VECTOR_BYTES)
-
-
-def _kv_pages(problem: Problem, device: torch.device, kv: torch.Tensor) -> torch.Tensor:
+def _kv_pages(problem: Problem, device: torch.device, kv: torch.Tensor, any_page_size: bool) -> torch.Tensor:
     layout = problem.kv_layout
     if (
         isinstance(layout, Fp8DsMla)
@@ -113,24 +145,25 @@ def _kv_pages(problem: Problem, device: torch.device, kv: torch.Tensor) -> torch
             f"plan reads fp8_ds_mla rows of {layout.row_bytes} bytes; convert it once with md.to_fp8_ds_mla"
         )
     widths = [size // layout.element_bytes for size in layout.accepted_row_bytes]
-    kv = _pages("kv", kv, problem.page_size, widths, layout.dtype, device)
-    _check_alignment("kv", kv, page_alignment(kv.shape[2] * layout.element_bytes))
-    return kv
+    return _pages("kv", kv, layout, [problem.page_size], widths, device, any_page_size)
 
 
 def _pages(
-    name: str, given: object, page_size: int, widths: list[int], dtype: torch.dtype, device: torch.device
+    name: str,
+    given: object,
+    layout: Layout,
+    page_sizes: list[int],
+    widths: list[int],
+    device: torch.device,
+    any_page_size: bool = False,
 ) -> torch.Tensor:
-    """A [pages, page_size, width] view. Engines add an axis for the one KV head, and may type bytes as e4m3."""
-    expected = ("pages", page_size, " or ".join(map(str, widths)))
-    if not isinstance(given, torch.Tensor):
+    """A [pages, page_size, width] view. Engines may type bytes as e4m3."""
+    dtype, expected = layout.dtype, ("pages", page_sizes[0], " or ".join(map(str, widths)))
+    if not isinstance(given, torch.Tensor) or given.layout != torch.strided or not given.numel():
         refuse(name, given, expected, [dtype], device)
-    tensor = given
-    if dtype == torch.uint8 and tensor.dtype == torch.float8_e4m3fn:
-        tensor = tensor.view(dtype)
-    if tensor.dim() == 4:
-        tensor = tensor.squeeze(2 if tensor.shape[2] == 1 else 1)
-    shaped = tensor.dim() == 3 and len(tensor) > 0 and tensor.shape[1] == page_size and tensor.shape[2] in widths
+    tensor = given.view(dtype) if dtype == torch.uint8 and given.dtype == torch.float8_e4m3fn else given
+    tensor = _with_three_axes(tensor, layout, page_sizes[0], widths, any_page_size)
+    shaped = tensor.dim() == 3 and (any_page_size or tensor.shape[1] in page_sizes) and tensor.shape[2] in widths
     if not shaped or tensor.dtype != dtype or tensor.device != device:
         refuse(name, given, expected, [dtype], device)
     if not tensor[0].is_contiguous() or (len(tensor) > 1 and tensor.stride(0) < tensor[0].numel()):
@@ -138,6 +171,24 @@ def _pages(
             f"each page of {name} must be dense and apart from the next (only pages may be strided), "
             f"got strides {list(tensor.stride())} for shape {list(tensor.shape)}"
         )
+    return tensor
+
+
+def _with_three_axes(
+    tensor: torch.Tensor, layout: Layout, page_size: int, widths: list[int], any_page_size: bool
+) -> torch.Tensor:
+    """Engines add an axis for the one KV head, or leave out the pages' axis, or that of their rows."""
+    if tensor.dim() == 4:
+        return tensor.squeeze(2 if tensor.shape[2] == 1 else 1)
+    if tensor.dim() < 2:
+        return tensor
+    width, lists_tokens = tensor.shape[-1], tensor.shape[1:-1].numel() == 1 and len(layout.region_bytes) == 1
+    if lists_tokens and width in widths and tensor.is_contiguous() and not len(tensor) % page_size:
+        return tensor.view(-1, page_size, width)
+    for row in widths if tensor.dim() == 2 else ():
+        for rows in (page_size, width // row) if any_page_size else (page_size,):
+            if rows and width in (rows * row, layout.page_stride(rows, row)):
+                return tensor[:, : rows * row].unflatten(1, (rows, row))
     return tensor
 
 

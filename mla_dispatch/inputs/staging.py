@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mla_dispatch.errors import CaptureError, InputError
-from mla_dispatch.inputs.arguments import expect
+from mla_dispatch.inputs.arguments import expect_out
 from mla_dispatch.streams import is_capturing
 
 HostInts = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | torch.Tensor
@@ -18,7 +18,7 @@ def upload(values: HostInts, device: torch.device, out: torch.Tensor | None = No
     """`values` as int32 on `device`. The caller may change them as soon as this returns."""
     array = _as_array(values)
     if out is not None:
-        expect("out", out, array.shape, (torch.int32,), device)
+        expect_out("out", out, array.shape, (torch.int32,), device)
     if is_capturing(device):
         raise CaptureError("a graph cannot replay an upload; call upload and Batch.ragged before capture")
     return send(array, torch.int32, device, out)

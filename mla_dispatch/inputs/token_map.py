@@ -8,12 +8,22 @@ from torch import Tensor
 
 from mla_dispatch.inputs.staging import upload
 
+NOT_A_TOKEN = 1 << 30  # as the count of later tokens, for a row past the query lengths' sum
+
 
 def token_map_of(query_lens: Sequence[int]) -> np.ndarray:
     counts = np.asarray(query_lens, dtype=np.int64)
     request = np.repeat(np.arange(len(counts)), counts)
     later = np.cumsum(counts)[request] - 1 - np.arange(len(request))
     return np.stack([request, later]).astype(np.int32)
+
+
+def map_on_device(query_lens: Tensor, tokens: int) -> Tensor:
+    ends = query_lens.clamp(0, tokens).cumsum(0)
+    numbers = torch.arange(tokens, device=ends.device)
+    request = torch.searchsorted(ends, numbers, right=True).clamp(max=len(ends) - 1)
+    later = ends[request] - 1 - numbers
+    return torch.stack([request, later.where(later >= 0, NOT_A_TOKEN)]).int()
 
 
 def token_maps(query_lens: Sequence[int], seq_lens: Tensor) -> tuple[np.ndarray, Tensor]:

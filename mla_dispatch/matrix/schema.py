@@ -27,6 +27,11 @@ FactName = Literal[
     "scales",
     "strided_pages",
     "row_bytes",
+    "value_dim",
+    "window",
+    "index_page_size",
+    "candidate_blocks",
+    "candidate_block_size",
     "batch",
     "tokens",
 ]

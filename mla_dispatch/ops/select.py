@@ -1,14 +1,17 @@
 """`select`: `scores`, then `top_k`, on as many tokens at a time as the plan's buffer holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mla_dispatch.arithmetic import round_up
+from mla_dispatch.errors import InputError
+from mla_dispatch.inputs.arguments import expect
+from mla_dispatch.ops.picker import Picker, Picks
 from mla_dispatch.ops.scores import ROW_ALIGNMENT, Scores, ScoresArgs, width_of
-from mla_dispatch.ops.tensors import deliver, dense, is_dense
-from mla_dispatch.ops.top_k import TopK, TopKArgs
+from mla_dispatch.ops.tensors import INT32, Result, deliver, dense, is_dense, target
 from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.problem import Problem
 
@@ -16,16 +19,47 @@ from mla_dispatch.problem import Problem
 @dataclass(slots=True)
 class SelectArgs:
     scoring: ScoresArgs
-    out: Tensor
+    picks: Picks
 
     def check_values(self, problem: Problem) -> None:
         self.scoring.check_values(problem)
 
 
+def results(problem: Problem, tokens: int, positions: bool, candidates: bool) -> list[Result]:
+    widths = [problem.spec.slot_width] * (1 + bool(positions)) + [problem.spec.candidate_blocks] * bool(candidates)
+    return [((tokens, width), torch.int32) for width in widths]
+
+
+def arguments(
+    problem: Problem,
+    device: torch.device,
+    scoring: ScoresArgs,
+    candidates: Tensor | None,
+    return_positions: bool,
+    return_candidates: bool,
+    outs: Sequence[Tensor | None],
+) -> SelectArgs:
+    """`outs` has an entry for each result."""
+    tokens, width, blocks = scoring.batch.num_tokens, problem.spec.slot_width, problem.spec.candidate_blocks
+    if (return_candidates or candidates is not None) and not blocks:
+        raise InputError("this plan has no candidates; give its ModelSpec candidate_blocks and candidate_block_size")
+    if candidates is not None:
+        if return_candidates:
+            raise InputError("a layer either takes candidates or returns them; pass on the ones that it was given")
+        scoring.candidates = dense(expect("candidates", candidates, (tokens, blocks), INT32, device))
+    picks = Picks(target(outs[0], (tokens, width), device))
+    if return_positions:
+        picks.positions = target(outs[1], (tokens, width), device)
+    if return_candidates:
+        picks.blocks = target(outs[-1], (tokens, blocks), device)
+    return SelectArgs(scoring, picks)
+
+
 class Selector:
-    def __init__(self, problem: Problem, workspace: Workspace, score_bytes: int, scores: Scores, top_k: TopK) -> None:
-        self._problem, self._workspace, self._scores, self._top_k = problem, workspace, scores, top_k
-        row = round_up(problem.max_pages * problem.page_size, ROW_ALIGNMENT)
+    def __init__(self, problem: Problem, workspace: Workspace, score_bytes: int, scores: Scores, pick: Picker) -> None:
+        self._problem, self._workspace, self._scores, self._pick = problem, workspace, scores, pick
+        widest = max(problem.max_pages * problem.index_layout.page_size, problem.candidate_columns)
+        row = round_up(widest, ROW_ALIGNMENT)
         rows = max(1, min(problem.max_tokens, score_bytes // (4 * row)))
         with torch.inference_mode(False):
             self._buffer = workspace.hold("scores", 4 * rows * row).view(torch.float32)
@@ -35,26 +69,32 @@ class Selector:
         return min(self._buffer.shape[0] // round_up(width, ROW_ALIGNMENT), self._problem.max_tokens)
 
     def __call__(self, args: SelectArgs) -> None:
-        scoring, batch, out = args.scoring, args.scoring.batch, args.out
+        scoring, picks, batch = args.scoring, args.picks, args.scoring.batch
         width = width_of(self._problem, batch)
         if not batch.num_tokens or not width:
-            out.fill_(-1)
+            picks.clear()
             return
+        if scoring.candidates is not None:
+            width = self._problem.candidate_columns
         rows = self.rows_per_piece(width)
         with self._workspace:
             if batch.num_tokens <= rows:
-                self._select(scoring, width, out)
+                self._select(scoring, width, picks)
                 return
             for tokens, piece in batch.chunks(rows):
-                wanted = out[tokens]
-                target = wanted if is_dense(wanted) else torch.empty_like(wanted)
-                q, weights = dense(scoring.q[tokens]), dense(scoring.weights[tokens])
-                self._select(ScoresArgs(scoring.index, q, weights, piece), width, target)
-                deliver(target, wanted)
+                wanted = [None if whole is None else whole[tokens] for whole in picks.tensors()]
+                made = [part if part is None or is_dense(part) else torch.empty_like(part) for part in wanted]
+                self._select(scoring.piece(tokens, piece), width, Picks(*made))
+                for part, place in zip(made, wanted, strict=True):
+                    if part is not None:
+                        deliver(part, place)
 
-    def _select(self, scoring: ScoresArgs, width: int, out: Tensor) -> None:
+    def _select(self, scoring: ScoresArgs, width: int, picks: Picks) -> None:
         shape = scoring.batch.num_tokens, width
         if self._view.shape != shape:  # every layer of a step wants the same view
             self._view = self._buffer.as_strided(shape, (round_up(width, ROW_ALIGNMENT), 1))
         scoring.out = self._view
-        self._top_k(TopKArgs(self._scores(scoring), scoring.batch, out))
+        if scoring.candidates is None:
+            self._pick(self._scores(scoring), scoring.batch, picks)
+        else:
+            self._pick.among(scoring.candidates, self._scores(scoring), scoring.batch, picks)

@@ -9,26 +9,29 @@ from torch import Tensor
 
 from mla_dispatch import reference
 from mla_dispatch.inputs.arguments import expect, refuse
-from mla_dispatch.inputs.batch import Batch, expect_batch
+from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.inputs.cache import MAX_SLOTS
 from mla_dispatch.ops import values
 from mla_dispatch.ops.samples import Draw, Measure
-from mla_dispatch.ops.tensors import FP32, INT32, Result, dense_rows, is_dense
+from mla_dispatch.ops.scores import expect_selecting, width_of
+from mla_dispatch.ops.tensors import FP32, Result, dense_rows, target
 from mla_dispatch.problem import Problem
 
 
 @dataclass(slots=True)
 class TopKArgs:
-    """A row ends at its visible length, the scores' width or the table's, whichever is least."""
+    """Picks as `problem.picking` says. A row ends at its visible keys, the scores' width or the table's, whichever
+    is least. A token sees at most `batch.most_seen` tokens and, with groups, no more than its table spans."""
 
     scores: Tensor  # with any row stride
     batch: Batch
     out: Tensor
+    positions: Tensor | None = None  # like `out`; only for a kernel that declares them
 
     def check_values(self, problem: Problem) -> None:
         batch = self.batch
         values.check_batch(problem, batch, MAX_SLOTS // problem.page_size)
-        too_long = values.live_lengths(batch) > self.scores.shape[1]
+        too_long = problem.visibility.count(values.live_lengths(batch)) > self.scores.shape[1]
         values.refuse_any("seq_lens", batch.seq_lens, too_long, "past the width of scores")
 
 
@@ -36,33 +39,25 @@ TopK = Callable[[TopKArgs], None]
 
 
 def results(problem: Problem, batch: Batch) -> list[Result]:
-    return [((batch.num_tokens, problem.spec.topk), torch.int32)]
+    return [((batch.num_tokens, problem.spec.slot_width), torch.int32)]
 
 
 def arguments(problem: Problem, device: torch.device, scores: Tensor, batch: Batch, out: Tensor | None) -> TopKArgs:
-    tokens = expect_batch(problem, batch, device)
+    tokens = expect_selecting(problem, batch, device)
     if not isinstance(scores, Tensor) or scores.dim() != 2:
         refuse("scores", scores, (tokens, "width"), FP32, device)
     expect("scores", scores, (tokens, scores.shape[1]), FP32, device)
-    return TopKArgs(dense_rows(scores), batch, target(problem, device, tokens, out))
-
-
-def target(problem: Problem, device: torch.device, tokens: int, out: Tensor | None) -> Tensor:
-    """Where a kernel writes its picks."""
-    shape = tokens, problem.spec.topk
-    if out is not None and is_dense(expect("out", out, shape, INT32, device)):
-        return out
-    return torch.empty(shape, dtype=torch.int32, device=device)
+    return TopKArgs(dense_rows(scores), batch, target(out, (tokens, problem.spec.slot_width), device))
 
 
 def sample(draw: Draw, kernel: TopK) -> Measure:
-    page_size, (batch, seen) = draw.problem.page_size, draw.batch()
-    scores = draw.normal(draw.tokens, draw.table_width * page_size).float()  # bf16 values, so many ties
-    out = scores.new_zeros((draw.tokens, draw.spec.topk), dtype=torch.int32)
+    problem, (batch, seen), picking = draw.problem, draw.batch(), draw.problem.picking
+    scores = draw.normal(draw.tokens, width_of(problem, batch)).float()  # bf16 values, so many ties
+    out = scores.new_zeros((draw.tokens, picking.width), dtype=torch.int32)
     kernel(TopKArgs(scores.clone(), batch, out))
 
-    def measure() -> float:
-        rows = (reference.is_exact_top_k(scores[t, :n], pages, page_size, out[t]) for t, (pages, n) in enumerate(seen))
-        return 0.0 if all(rows) else math.inf
+    def is_right(token: int, pages: Tensor, tokens: int) -> bool:
+        row, rule = scores[token, : draw.keys_seen(tokens)], (picking.count, picking.first, picking.last, picking.group)
+        return reference.is_right_selection(row, tokens, pages, problem.page_size, out[token], *rule)
 
-    return measure
+    return lambda: 0.0 if all(is_right(token, *row) for token, row in enumerate(seen)) else math.inf

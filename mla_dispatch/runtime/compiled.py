@@ -42,7 +42,7 @@ class Tracer:
         kinds = " ".join([f"{len(shape)},{dtype}" for shape, dtype in results])
         sizes = [size for shape, _ in results for size in shape]
         found = [*_call(self._number, " ".join([method, *keywords]), form, parts.tensors, parts.numbers, kinds, sizes)]
-        outs = out if isinstance(out, tuple) else (out,)
+        outs = out if isinstance(out, tuple | list) else (out,)
         for position, target in enumerate(outs):
             if target is not None:
                 result = found[position]
@@ -79,8 +79,8 @@ class _Parts:
             return f"['cache', {self.add((value.kv, value.index))}, ({traits}), '{value.geometry}']"
         if isinstance(value, Batch):
             host_map = None if value.host_map is None else torch.from_numpy(value.host_map)
-            held = value.block_table, value.seq_lens, value.next_n, host_map, value.token_map
-            return f"['batch', {self.add(held)}]"
+            held = value.block_table, value.seq_lens, value.num_tokens, value.next_n, host_map, value.token_map
+            return f"['batch', {self.add((*held, value.device_query_lens, value.most_seen))}]"
         raise InputError(f"an op takes tensors, caches and batches, got {type(value).__name__}")
 
 
@@ -96,10 +96,9 @@ def _assemble(form: Any, tensors: Iterator[Tensor], numbers: Iterator[int]) -> A
             kv, index = _assemble(parts, tensors, numbers)
             return Cache(kv, index, CacheTraits(*traits), geometry)
         case ["batch", parts]:
-            table, lengths, next_n, host_map, token_map = _assemble(parts, tensors, numbers)
-            if host_map is None:
-                return Batch.decode(table, lengths, next_n)
-            return Batch(table, lengths, host_map.shape[1], 0, (), host_map.numpy(), token_map)
+            table, lengths, tokens, next_n, host_map, token_map, counts, most_seen = _assemble(parts, tensors, numbers)
+            maps = None if host_map is None else host_map.numpy(), token_map
+            return Batch(table, lengths, tokens, next_n, (), *maps, device_query_lens=counts, most_seen=most_seen)
     return form
 
 

@@ -80,6 +80,8 @@ class DecodeGraphs:
         plan, tokens = self._plan, requests * self._next_n
         self._table = torch.zeros(requests, plan._problem.max_pages, dtype=torch.int32, device=plan.device)
         self._lengths = torch.zeros(requests, dtype=torch.int32, device=plan.device)
+        self._most_seen = torch.zeros(1, dtype=torch.int32, device=plan.device)
+        self._pages = -1  # of the last call's table
         self._slots = torch.full((tokens,), -1, dtype=torch.int64, device=plan.device)
         self._inputs = [torch.zeros(tokens, *row, dtype=dtype, device=plan.device) for row, dtype in self._rows]
 
@@ -89,6 +91,7 @@ class DecodeGraphs:
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             tokens = size * self._next_n
             batch = Batch.decode(self._table[:size], self._lengths[:size], self._next_n)
+            batch.most_seen = self._most_seen
             arguments = batch, self._slots[:tokens], *(tensor[:tokens] for tensor in self._inputs)
             with torch.cuda.stream(stream):
                 _check_result(self._step(*arguments), tokens)
@@ -100,13 +103,20 @@ class DecodeGraphs:
     def _load(self, batch: Batch, slots: Tensor, inputs: Sequence[Tensor], size: int) -> None:
         (requests, pages), tokens = batch.block_table.shape, batch.num_tokens
         self._table[:requests, :pages] = batch.block_table
-        # Later columns hold earlier steps' pages, which no length may reach.
-        torch.clamp(batch.seq_lens, max=pages * self._plan.page_size, out=self._lengths[:requests])
+        if pages != self._pages:
+            self._narrow_to(pages)
+        # Each draft that overhangs the table sees all of it, as in an eager call.
+        torch.clamp(batch.seq_lens, max=self._tokens_spanned + self._next_n, out=self._lengths[:requests])
         for buffer, tensor in zip((self._slots, *self._inputs), (slots, *inputs), strict=True):
             buffer[:tokens] = tensor
         if requests < size:
             self._lengths[requests:size].zero_()
             self._slots[tokens : size * self._next_n].fill_(-1)
+
+    def _narrow_to(self, pages: int) -> None:
+        self._pages, self._tokens_spanned = pages, self._plan._problem.storage.position(pages * self._plan.page_size)
+        self._most_seen.fill_(self._tokens_spanned)
+        self._table[:, pages:] = 0  # an indexer may read a little past the last page, and must find one there
 
 
 def _checked_sizes(plan: Plan, batch_sizes: Iterable[int], next_n: int) -> list[int]:

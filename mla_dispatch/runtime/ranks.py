@@ -6,16 +6,18 @@ So no rank waits for one that has left.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from mla_dispatch import errors
-from mla_dispatch.errors import ConfigError, MLADispatchError, NoKernelError
+from mla_dispatch.errors import ConfigError, MLADispatchError, NoKernelError, require_positive_int
 from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.problem import LIMITS, Shard
 from mla_dispatch.runtime.plan import Plan
+from mla_dispatch.runtime.shards import Exchange
 
 PlanHere = Callable[[str | torch.dtype], Plan]  # from a cache dtype
 
@@ -24,9 +26,8 @@ PlanHere = Callable[[str | torch.dtype], Plan]  # from a cache dtype
 class _Planned:
     auto: bool
     cache_format: str
-    index_format: str
-    page_size: int
     cudagraph: bool
+    common: dict[str, object]  # the options that must be equal
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class _Failed:
 def plan_together(group: Any, kv_cache_dtype: str | torch.dtype, plan_here: PlanHere) -> Plan:
     """This rank's plan, with the cache format and the answer on CUDA graphs that all ranks can keep."""
     plan, reports = _plan_with(group, plan_here, kv_cache_dtype)
-    _require_equal("index_cache_dtype", {rank: report.index_format for rank, report in reports.items()})
-    _require_equal("page_size", {rank: report.page_size for rank, report in reports.items()})
+    for option in next(iter(reports.values())).common:  # `shard` comes before the options that only it makes common
+        _require_equal(option, {rank: report.common[option] for rank, report in reports.items()})
 
     if len({report.cache_format for report in reports.values()}) > 1:
         asked = {rank: report.cache_format for rank, report in reports.items() if not report.auto}
@@ -58,7 +59,48 @@ def plan_together(group: Any, kv_cache_dtype: str | torch.dtype, plan_here: Plan
     eager = [rank for rank, report in reports.items() if not report.cudagraph]
     if eager and plan.cudagraph:
         plan.forbid_capture(f"{_name(eager)} cannot capture; plan.explain() there says why")
+    if plan._problem.shard:
+        _connect(group, plan)
     return plan
+
+
+def shard_of(group: Any, kind: Any, interleave: int) -> Shard | None:
+    if not isinstance(kind, str | None) or kind not in (None, "indexer", "context"):
+        raise ConfigError(f"shard must be None, 'indexer' or 'context', got {kind!r}")
+    require_positive_int("interleave", interleave)
+    if interleave > LIMITS["page_size"]:
+        raise ConfigError(f"interleave is {interleave:,}, above the limit of {LIMITS['page_size']:,}")
+    if interleave != 1 and kind != "context":
+        raise ConfigError("interleave deals out the context, so it needs shard='context'")
+    if kind is None:
+        return None
+    if group is None:
+        raise ConfigError(f"shard={kind!r} needs the ranks that share the work; pass group=, such as group.WORLD")
+    return Shard(cast(Any, kind), dist.get_rank(group), dist.get_world_size(group), interleave)
+
+
+def _common_options(plan: Plan) -> dict[str, object]:
+    problem, shard = plan._problem, plan._problem.shard
+    common = {
+        "index_cache_dtype": plan.index_format,
+        "page_size": plan.page_size,
+        "batch_invariant": problem.batch_invariant,
+        "shard": shard and shard.kind,
+    }
+    if shard:
+        common |= {"interleave": shard.interleave, **problem.plan_options(), **asdict(plan.spec), "check": plan._check}
+    return common
+
+
+def _connect(group: Any, plan: Plan) -> None:
+    """NCCL connects ranks at the first exchange of each kind, which must not be under capture."""
+    exchange = Exchange(group)
+    try:
+        exchange.trade(exchange.gather(torch.zeros(4, dtype=torch.int32, device=plan.device)))
+    except RuntimeError as error:
+        raise ConfigError(f"group cannot exchange tensors on {plan.device}; use NCCL, or gloo: {error}") from error
+    if plan.cudagraph and "nccl" not in dist.get_backend(group):
+        plan.forbid_capture(f"its ranks exchange through {dist.get_backend(group)}, and only NCCL can be captured")
 
 
 @contextmanager
@@ -89,7 +131,7 @@ def _plan_with(group: Any, plan_here: PlanHere, kv_cache_dtype: str | torch.dtyp
     with failing_together(group):
         plan = plan_here(kv_cache_dtype)
     auto = str(kv_cache_dtype).strip().lower() == "auto"
-    return plan, _exchange(group, _Planned(auto, plan.cache_format, plan.index_format, plan.page_size, plan.cudagraph))
+    return plan, _exchange(group, _Planned(auto, plan.cache_format, plan.cudagraph, _common_options(plan)))
 
 
 def _exchange(group: Any, mine: _Planned | _Failed, cause: Exception | None = None) -> dict[int, _Planned]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from mla_dispatch.errors import NoKernelError
-from mla_dispatch.facts import ROUTES, Fact
+from mla_dispatch.facts import ROUTES, VERSION_1_FEATURES, Fact
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.names import LAST_RESORT, VENDORS
 from mla_dispatch.ops import attend, scores, top_k, write
@@ -22,6 +22,7 @@ from mla_dispatch.runtime.executor import GLUE_BACKEND, bind_candidate
 from mla_dispatch.streams import is_capturing
 
 CONTEXT = 200
+LONG_CONTEXT = 1 << 17  # long enough that a top-k spreads one row over a cluster of blocks
 PREFILL_TOKENS = 96  # enough that a library turns from its decode kernel to its prefill one
 MOST_DETAIL = 1000  # characters of an error; a failed JIT build prints its whole log
 
@@ -71,7 +72,8 @@ def shape_of(op: str, problem: Problem) -> dict[str, Fact]:
         "scales": traits.scales != "pow2" and op == "attend",
         "row_bytes": traits.padded_rows and op in ("write", "attend"),
     }
-    return {name: facts[name] for name in (*SHAPES[op], *(name for name, made in demands.items() if made))}
+    shape = {name: facts[name] for name in (*SHAPES[op], *(name for name, made in demands.items() if made))}
+    return shape | dict.fromkeys(sorted(problem.demands(op) - {*VERSION_1_FEATURES}), True)
 
 
 def nearest_call(problem: Problem, candidate: Candidate, route: str, tokens: int, context: int) -> Call | None:
@@ -113,6 +115,8 @@ def _chosen(decision: Decision) -> Iterator[tuple[Candidate, Call]]:
             if call and rule.backend != LAST_RESORT and (rule.backend in VENDORS or rule.id not in seen):
                 seen.add(rule.id)
                 yield band.candidate, call
+                if route == "top_k" and first == 1 and decision.problem.max_context > CONTEXT:
+                    yield band.candidate, call._replace(context=LONG_CONTEXT)
             first = (band.max_tokens or 0) + 1
 
 
@@ -121,8 +125,8 @@ def _try_once(
 ) -> Verdict | None:
     """None if the call proved nothing."""
     problem, environment, rule = decision.problem, decision.environment, candidate.rule
-    shape = shape_of(ROUTES[call.route][0], problem)
-    sizes = problem.max_tokens, problem.max_context
+    shape = shape_of(op := ROUTES[call.route][0], problem)
+    sizes = problem.max_tokens, problem.max_context, problem.picking if op in ("scores", "top_k") else problem.window
     key = (device, environment.gpu, rule.id, rule.kernel, repr(candidate.library), repr(shape), sizes, call)
     with _lock:
         if key in _outcomes:

@@ -9,15 +9,18 @@ from typing import Literal
 
 from pydantic import PositiveInt, ValidationError
 
-from mla_dispatch.facts import ROUTES, Fact
+from mla_dispatch.facts import ROUTES, VERSION_1_FEATURES, Fact
 from mla_dispatch.matrix.options import Tuning
 from mla_dispatch.probing.environment import Environment, Record
 from mla_dispatch.problem import Problem
 from mla_dispatch.state import state_directory, switch, write_atomically
 
 SWITCH = "MLA_DISPATCH_TUNING"
-# These bound a plan or describe a wrapped cache. They may rule a kernel out, which the decision still checks.
-UNKEYED_FACTS = ("max_context", "scales", "strided_pages", "row_bytes")
+# Other facts bound a plan or describe a wrapped cache. They may rule a kernel out, which the decision still checks.
+KEYED_FACTS = (
+    *("num_heads", "index_heads", "topk", "kv_lora_rank", "rope_dim", "index_dim"),
+    *("cache_format", "index_format", "page_size", "deterministic"),
+)
 
 logger = logging.getLogger("mla_dispatch")
 
@@ -69,7 +72,9 @@ def _ignore(path: Path, reason: str) -> Tuning:
 
 
 def _key(environment: Environment, problem: Problem) -> dict[str, Fact]:
-    facts = {name: value for name, value in problem.facts().items() if name not in UNKEYED_FACTS}
+    facts = {name: value for name, value in problem.facts().items() if name in KEYED_FACTS}
+    if features := sorted(problem.features - {*VERSION_1_FEATURES, "other_page_size"}):
+        facts["features"] = " ".join(features)
     if (gpu := environment.gpu) is None:
         return {"gpu": "none", **facts}
     return {"gpu": gpu.name, "sm": gpu.sm, "sm_count": gpu.sm_count, "shared_memory": gpu.shared_memory, **facts}

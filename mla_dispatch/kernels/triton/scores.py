@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mla_dispatch.arithmetic import ceil_div
-from mla_dispatch.inputs.cache import page_alignment
+from mla_dispatch.formats.base import alignment_of
 from mla_dispatch.kernels.triton import host
 from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, visible_length
 from mla_dispatch.kernels.triton.host import Tile
@@ -192,7 +192,7 @@ def score_program(problem: Problem, gpu: Gpu | None, next_n: int, quantize: bool
     block_heads = min(max(triton.next_power_of_2(problem.spec.index_heads), host.LEAST_DOT_SIZE), most_columns)
     group = min(triton.next_power_of_2(next_n or MOST_GROUP), MOST_GROUP, most_columns // block_heads)
     tile = host.INTERPRETER_TILE if gpu is None else TILES[large, max(group * block_heads, 64)]
-    alignment = page_alignment(problem.index_layout.page_bytes)
+    alignment = alignment_of(problem.index_layout.page_bytes)
     return program(
         scores,
         SIGNATURE.format(alignment=alignment, query="bf16" if quantize else "u8"),
