@@ -50,10 +50,10 @@ FEATURES = {
     "forced": Feature(("top_k",), "first and last keys that are always picked"),
     "candidates": Feature(("scores",), "scores of candidate blocks alone"),
     # Shortcuts. They are never demanded: for a kernel that lacks one, the plan does that work first.
-    "split_query": Feature((), "reads the query's two halves in place"),
-    "narrow_slots": Feature((), "takes slot lists narrower than planned"),
-    "positions": Feature((), "gives the picks' positions beside their slots"),
-    "device_map": Feature((), "scores a ragged batch whose query lengths the host does not know"),
+    "split_query": Feature(("attend",), "reads the query's two halves in place"),
+    "narrow_slots": Feature(("attend",), "takes slot lists narrower than planned"),
+    "positions": Feature(("top_k",), "gives the picks' positions beside their slots"),
+    "device_map": Feature(("scores",), "scores a ragged batch whose query lengths the host does not know"),
 }
 
 # All that a version 1 matrix could speak of, and so all that one offers.

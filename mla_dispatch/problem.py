@@ -77,9 +77,10 @@ class Problem(PlanOptions):
     def __post_init__(self) -> None:
         spec = self.spec
         for name, limit in LIMITS.items():
-            if hasattr(self, name):
-                require_positive_int(name, getattr(self, name))
-            if (value := getattr(self if hasattr(self, name) else spec, name)) > limit:
+            value = getattr(spec if hasattr(spec, name) else self, name)
+            if not hasattr(spec, name):
+                require_positive_int(name, value)
+            if value > limit:
                 raise ConfigError(f"{name} is {value:,}, above the limit of {limit:,}")
         if self.batch_invariant:
             object.__setattr__(self, "deterministic", True)

@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -51,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     context = args.context or (GPU_CONTEXT if on_gpu else CPU_CONTEXT)
     spec = spec_from(args)
     if not on_gpu:
-        spec = replace(spec, **{name: min(most, getattr(spec, name)) for name, most in CPU_SHAPES.items()})
+        shrunk: Any = {name: min(most, getattr(spec, name)) for name, most in CPU_SHAPES.items()}
+        spec = replace(spec, **shrunk)
         console.print("On the CPU, the demo shrinks the model's heads and topk.")
     prompts = [-(-context * (args.requests - request) // args.requests) for request in range(args.requests)]
 

@@ -39,6 +39,16 @@ class Shape:
     padded: bool = False
     deterministic: bool = False
     sm120_tiles: bool = False
+    latent: int = 512
+    sinks: bool = False
+    window: int = 0
+    ratio: int = 1
+    groups: str | None = None
+    first: int = 0
+    last: int = 0
+    blocks: int = 0  # candidates, of 8 entries each
+    other_pages: bool = False
+    invariant: bool = False
 
     def __str__(self):
         changed = [(f.name, getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default]
@@ -46,11 +56,30 @@ class Shape:
 
     @property
     def spec(self):
-        return md.ModelSpec(self.heads, self.index_heads, self.topk, 0.1352, rope_dim=self.rope)
+        attention = {"value_dim": 512, "sinks": self.sinks, "window": self.window}
+        rules = {"index_ratio": self.ratio, "index_groups": self.groups, "index_first": self.first}
+        rules |= {
+            "index_last": self.last,
+            "candidate_blocks": self.blocks,
+            "candidate_block_size": 8 * bool(self.blocks),
+        }
+        return md.ModelSpec(
+            self.heads, self.index_heads, self.topk, 0.1352, self.latent, self.rope, **attention, **rules
+        )
+
+    @property
+    def group(self):
+        return self.ratio if self.groups else 1
+
+    def slots_held(self, tokens):
+        return max(tokens, 0) // (self.ratio // self.group)
+
+    def keys_seen(self, tokens):
+        return max(tokens - (self.groups == "own"), 0) // self.ratio
 
     @property
     def traits(self):
-        return CacheTraits(self.scales, self.strided, self.padded)
+        return CacheTraits(self.scales, self.strided, self.padded, self.other_pages)
 
 
 BASE = Shape()
@@ -90,6 +119,7 @@ def _decide(op, backend, shape, traits, max_tokens=512, max_context=131072):
         max_tokens=max_tokens,
         max_context=max_context,
         deterministic=shape.deterministic,
+        batch_invariant=shape.invariant,
     )
     return decide_request(request, _environment(shape.sm120_tiles), traits)
 
@@ -99,7 +129,7 @@ def serves(rule, shape, kind):
         return False
     op = op_of(rule)
     route = next(name for name, (of, batch) in ROUTES.items() if of == op and (op != "scores" or batch == kind))
-    return any(c.rule == rule for c in _decide(op, rule.backend, shape, shape.traits).candidates[route])
+    return any(c.rule == rule for c in _decide(op, rule.backend, shape, shape.traits).candidates.get(route, ()))
 
 
 def _shapes_for(rule, shapes, kind):
@@ -107,7 +137,7 @@ def _shapes_for(rule, shapes, kind):
     if op_of(rule) in ("scores", "top_k"):
         shapes = [replace(shape, dtype="fp8") for shape in shapes]
     elif not serves(rule, BASE, kind):
-        shapes = [replace(shape, dtype="bf16", scales="pow2") for shape in shapes]
+        shapes = [s if serves(rule, s, kind) else replace(s, dtype="bf16", scales="pow2") for s in shapes]
     return [shape for shape in dict.fromkeys(shapes) if serves(rule, shape, kind)]
 
 
@@ -133,7 +163,7 @@ def plan_with(rule, shape=BASE, *, max_tokens=512, max_context=131072, score_byt
         forced = _decide(op_of(rule), rule.backend, shape, traits, max_tokens, max_context)
         # Stands in for routes that the forced backend lacks, and for an FP4 indexer that nothing here can score.
         spare = _decide("write", "torch", replace(shape, index_dtype="fp8"), traits, max_tokens, max_context)
-        best = {route: min(forced.candidates[route] or spare.candidates[route], key=rank) for route in ROUTES}
+        best = {route: min(forced.candidates[route] or spare.candidates[route], key=rank) for route in forced.routes}
         return replace(forced, routes={route: (Band(candidate, None),) for route, candidate in best.items()})
 
     return md.Plan(decide, DEVICE, score_bytes, check)

@@ -15,11 +15,13 @@ def sample(count, most=24):
     return sorted({round(i * (count - 1) / (most - 1)) for i in range(most)}) if count else []
 
 
-def assert_attend(shape, cache, q, slots, out, lse=None):
+def assert_attend(shape, cache, q, slots, out, lse=None, *, sink=None, window=None):
     assert (out.shape, out.dtype) == ((len(q), shape.heads, 512), torch.bfloat16)
     assert out.isfinite().all(), f"rows {(~out.isfinite()).flatten(1).any(1).nonzero().flatten().tolist()} not finite"
     rows = sample(len(q))
-    expected, expected_lse = reference.attend(cache.kv, q[rows], slots[rows], shape.spec.softmax_scale)
+    extras = {"value_dim": 512, "sink": sink, "window": window and (window[0].kv, window[1][rows])}
+    scale = shape.spec.softmax_scale
+    expected, expected_lse = reference.attend(cache.kv, q[rows], slots[rows], scale, shape.latent, **extras)
     errors = (out[rows] - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp(min=1e-300)
     wrong = {row: error for row, error in zip(rows, errors.tolist(), strict=True) if not error < ATTEND_ERROR}
     assert not wrong, f"relative error by row: {wrong}"
@@ -29,9 +31,9 @@ def assert_attend(shape, cache, q, slots, out, lse=None):
 
 
 def assert_scores(shape, cache, scene, q, weights, scores):
-    assert (scores.shape, scores.dtype) == ((len(q), scene.table.shape[1] * shape.page), torch.float32)
+    assert (scores.shape, scores.dtype) == ((len(q), scene.table.shape[1] * shape.page // shape.group), torch.float32)
     for token in sample(len(q)):
-        if visible := scene.rows[token][1]:
+        if visible := shape.keys_seen(scene.rows[token][1]):
             inputs = cache.index, scene.pages_of(token), visible, q[token]
             expected = reference.score_row(*inputs, weights[token])
             # Signed weights can cancel in a short row, so such a row is measured against its terms.
@@ -40,28 +42,47 @@ def assert_scores(shape, cache, scene, q, weights, scores):
             assert error < SCORE_ERROR, f"token {token}, which sees {visible} positions, is off by {error}"
 
 
-def assert_top_k(shape, scene, scores, slots):
-    assert (slots.shape, slots.dtype) == ((len(scene.rows), shape.topk), torch.int32)
-    counts = [min(shape.topk, visible) for _, visible in scene.rows]
+def picked_keys(shape, tokens):
+    budget = shape.topk // shape.group - (shape.groups == "own")
+    return min(budget, shape.keys_seen(tokens))
+
+
+def assert_counts(shape, scene, slots):
+    width = -(-(shape.topk + shape.ratio - 1) // 128) * 128 if shape.groups == "tail" else shape.topk
+    assert (slots.shape, slots.dtype) == ((len(scene.rows), width), torch.int32)
+    tails = [tokens - shape.keys_seen(tokens) * shape.group if shape.groups else 0 for _, tokens in scene.rows]
+    counts = [
+        picked_keys(shape, tokens) * shape.group + tail for (_, tokens), tail in zip(scene.rows, tails, strict=True)
+    ]
     assert (slots >= 0).sum(1).tolist() == counts
+
+
+def is_selection(shape, scene, token, row, slots):
+    tokens = scene.rows[token][1]
+    rule = picked_keys(shape, tokens), shape.first, shape.last, shape.group
+    return reference.is_right_selection(row, tokens, scene.pages_of(token), shape.page, slots[token], *rule)
+
+
+def assert_top_k(shape, scene, scores, slots):
+    assert_counts(shape, scene, slots)
     for token in sample(len(slots)):
-        row = scores[token, : scene.rows[token][1]]
-        exact = reference.is_exact_top_k(row, scene.pages_of(token), shape.page, slots[token])
-        assert exact, f"token {token}, which sees {len(row)} positions, did not get its best"
+        row = scores[token, : shape.keys_seen(scene.rows[token][1])]
+        assert is_selection(shape, scene, token, row, slots), f"token {token}, with {len(row)} keys, missed its best"
+
+
+def favouring(chosen, scores):
+    """Reference scores, under which a pick may miss the cut by no more than the scores' own error."""
+    return scores + chosen * 4 * SCORE_ERROR * scores[scores.isfinite()].square().mean().sqrt().nan_to_num()
 
 
 def assert_select(shape, cache, scene, q, weights, slots, tokens=None):
-    """Against reference scores, so a pick may miss the cut by no more than the scores' own error."""
-    assert (slots >= 0).sum(1).tolist() == [min(shape.topk, visible) for _, visible in scene.rows]
+    assert_counts(shape, scene, slots)
     for token in sample(len(slots)) if tokens is None else tokens:
-        if visible := scene.rows[token][1]:
-            pages, count = scene.pages_of(token), min(shape.topk, visible)
-            scores = reference.score_row(cache.index, pages, visible, q[token], weights[token])
-            candidates = reference.slots_of(pages, torch.arange(visible, device=pages.device), shape.page)
-            chosen = scores[torch.isin(candidates, slots[token, :count].long())]
-            assert len(chosen) == count, f"token {token} has repeated or unseen slots"
-            slack = 4 * SCORE_ERROR * scores.square().mean().sqrt()
-            assert chosen.min() >= scores.topk(count).values[-1] - slack, f"token {token} missed a better position"
+        pages, keys = scene.pages_of(token), shape.keys_seen(scene.rows[token][1])
+        scores = reference.score_row(cache.index, pages, keys, q[token], weights[token]) if keys else q.new_zeros(0)
+        firsts = reference.slots_of(pages, torch.arange(keys, device=pages.device) * shape.group, shape.page)
+        row = favouring(torch.isin(firsts, slots[token].long()), scores)
+        assert is_selection(shape, scene, token, row, slots), f"token {token} missed a better position"
 
 
 def _pow2_above(values):
@@ -72,6 +93,13 @@ def expected_kv_rows(shape, latent, rope):
     tail = [rope] if shape.rope else [latent.new_zeros(len(latent), 64)] if shape.padded else []
     if shape.dtype == "bf16":
         return as_bytes(torch.cat([latent, *tail], 1))
+    if shape.latent == 448:  # its data, then its scales
+        tiles = latent.double().unflatten(1, (7, 64))
+        scales = _pow2_above(tiles.abs().amax(2).clamp(min=1e-4) / 448)
+        exponents = torch.nn.functional.pad(scales.log2().round() + 127, (0, 1)).byte()
+        return torch.cat(
+            [as_bytes((tiles / scales[..., None]).float().to(E4M3).flatten(1)), as_bytes(rope), exponents], 1
+        )
     tiles = latent.double().unflatten(1, (4, 128))
     scales = _pow2_above((tiles.abs().amax(2) / 448).clamp(min=1e-4))
     values = (tiles / scales[..., None]).float().to(E4M3).flatten(1)

@@ -59,7 +59,7 @@ def test_an_engines_tensors_are_never_copied(plan, as_engine):
         (lambda: (zeros(2, 64, 576), None), "convert it once with md.to_fp8_ds_mla"),
         (lambda: (zeros(2, 64, 576, dtype=torch.bfloat16), None), "convert it once"),
         (lambda: (zeros(2, 64, 528), None), r"kv must be .*\[pages, 64, 656\]"),
-        (lambda: (zeros(2, 16, 656), None), r"kv must be .*got \[2, 16, 656\]"),
+        (lambda: (zeros(2, 16, 656), zeros(2, 64, 132)), r"kv must be .*got \[2, 16, 656\]"),
         (lambda: (zeros(0, 64, 656), None), "kv must be"),
         (lambda: (zeros(2, 64, 656).to("meta"), None), "on meta"),
         (lambda: (None, zeros(2, 64, 128)), r"index must be .*132"),

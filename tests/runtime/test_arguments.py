@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.problem import LIMITS
+from mla_dispatch.problem import LIMITS, PlanOptions
 from tests.conformance import data
 from tests.conformance.rules import BASE, DEVICE, TOPK, Shape
 from tests.runtime.steps import Step, make_plan
@@ -45,6 +45,8 @@ def test_a_wrong_tensor_is_named_and_nothing_is_written(step, op, name):
     arguments, before = good_arguments(step, op), (step.cache.kv.clone(), step.cache.index.clone())
     good = arguments[name]
     short = [good[..., 1:]] if good.dim() > 1 and name != "scores" else []
+    if name == "slots" and op == "attend":  # which may be narrower
+        short = [good.repeat(1, 2)]
     for bad in [spoil(good) for spoil in SPOILS.values()] + short:
         with pytest.raises(md.MLADispatchError, match=f"^{name} must be a tensor of shape .* got "):
             getattr(step.plan, op)(**{**arguments, name: bad})
@@ -81,8 +83,8 @@ def test_a_cache_that_does_not_fit(step, op):
 @pytest.mark.parametrize("name", LIMITS)
 def test_sizes_past_the_limits_are_refused_at_once(name):
     fields = {"num_heads": 16, "index_heads": 64, "topk": 64, "softmax_scale": 0.1}
-    options = {}
-    (fields if name in fields else options)[name] = LIMITS[name] + 1
+    fields, options = fields | {"candidate_blocks": 1, "candidate_block_size": 1}, {}
+    (options if name in PlanOptions().plan_options() else fields)[name] = LIMITS[name] + 1
     with pytest.raises(md.MLADispatchError, match=f"{name} is .* above the limit"):
         md.plan(md.ModelSpec(**fields), device=DEVICE, **options)
 

@@ -11,7 +11,7 @@ from mla_dispatch.facts import ROUTES
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.samples import Call
 from mla_dispatch.ops.workspace import Workspace
-from mla_dispatch.problem import CacheTraits, Problem
+from mla_dispatch.problem import CacheTraits, Problem, Shard
 from mla_dispatch.runtime.executor import bind
 from mla_dispatch.runtime.trial import run_sample
 
@@ -19,6 +19,16 @@ CPU = torch.device("cpu")
 SPEC = md.ModelSpec(num_heads=4, index_heads=8, topk=48, softmax_scale=0.1)
 PLAIN = Problem(SPEC, "fp8_ds_mla", page_size=16)
 WRAPPED = replace(PLAIN, spec=replace(SPEC, rope_dim=0), traits=CacheTraits("arbitrary", True, True))
+V4 = replace(SPEC, kv_lora_rank=448, value_dim=512, sinks=True, window=20, index_ratio=4)
+NEWER = [
+    Problem(V4, "fp8_v4", traits=CacheTraits(strided_pages=True, other_page_size=True)),
+    Problem(replace(V4, candidate_blocks=9, candidate_block_size=8), "bf16"),
+    Problem(replace(V4, index_heads=0, topk=0), "fp8_v4", page_size=2),
+    replace(PLAIN, spec=replace(SPEC, index_ratio=4, index_groups="tail")),
+    replace(PLAIN, spec=replace(SPEC, index_ratio=4, index_groups="own")),
+    replace(PLAIN, spec=replace(SPEC, index_first=3, index_last=20)),
+    replace(PLAIN, shard=Shard("context", 1, 3, 4)),
+]
 
 
 def error_of(problem, route, spoil=lambda kernel: kernel):
@@ -26,10 +36,9 @@ def error_of(problem, route, spoil=lambda kernel: kernel):
     return run_sample(problem, CPU, Call(route, tokens=6, context=133), spoil(kernel))()
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("problem", [PLAIN, WRAPPED, Problem(SPEC, "bf16", page_size=1, max_context=3)])
-def test_right_kernels_pass(problem, route):
-    assert error_of(problem, route) < 3e-3
+@pytest.mark.parametrize("problem", [PLAIN, WRAPPED, Problem(SPEC, "bf16", page_size=1, max_context=3), *NEWER])
+def test_right_kernels_pass(problem):
+    assert [route for route in problem.routes if not error_of(problem, route) < 3e-3] == []
 
 
 def test_an_fp4_cache_is_written_exactly():
@@ -37,11 +46,11 @@ def test_an_fp4_cache_is_written_exactly():
 
 
 def test_the_callers_defaults_change_nothing():
-    expected = [error_of(PLAIN, route) for route in ROUTES]
+    expected = [error_of(PLAIN, route) for route in PLAIN.routes]
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.inference_mode():
-            assert [error_of(PLAIN, route) for route in ROUTES] == expected
+            assert [error_of(PLAIN, route) for route in PLAIN.routes] == expected
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -68,7 +68,7 @@ def backend_of(decision, op):
 def test_each_chosen_kernel_is_called_once_per_process_and_shape(kernels):
     state = torch.get_rng_state()
     chosen = {band.rule.id for bands in decide().routes.values() for band in bands}
-    assert sorted(kernels.calls) == sorted(chosen)
+    assert sorted(kernels.calls) == sorted([*chosen, "triton-top-k"])  # which gets a long row too
     assert torch.equal(state, torch.get_rng_state())
     kernels.calls.clear()
     decide()
