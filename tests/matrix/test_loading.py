@@ -34,7 +34,7 @@ MISTAKES = [
     ("triton.attend", "triton.atend", "rule narrow: kernel: unknown attend kernel 'triton.atend'; did you mean"),
     ("triton.attend", "triton.write", "rule narrow: kernel: unknown attend kernel 'triton.write'"),
     ("  top_k:", "  topk:", "ops.topk: unknown op 'topk'; did you mean top_k?"),
-    ("[fp8_ds_mla]", "[fp8]", "rule wide: when.cache_format: unknown value 'fp8'; use one of fp8_ds_mla, bf16"),
+    ("[fp8_ds_mla]", "[fp8]", "rule wide: when.cache_format: unknown value 'fp8'; use one of fp8_ds_mla"),
     ("{in: [fp8_ds_mla]}", "{min: 1}", "rule wide: when.cache_format: is not a number"),
     ("{in: [fp8_ds_mla]}", "fp8_ds_mla", "rule wide: when.cache_format: must be a condition such as"),
     ("{in: [fp8_ds_mla]}", "{in: bf16}", "rule wide: when.cache_format.in: must be a list"),

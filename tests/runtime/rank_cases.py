@@ -21,7 +21,7 @@ def edited_matrix(path, auto="bf16", attend_formats=None):
     matrix = yaml.safe_load((ROOT / "capability_matrix.yaml").read_text())
     matrix["cache_formats"]["auto"] = auto
     if attend_formats:
-        matrix["ops"]["attend"][-1]["when"] = {"cache_format": {"in": attend_formats}}
+        matrix["kernels"]["attend"][-1]["takes"] = {"cache_format": attend_formats}
     path.write_text(yaml.safe_dump(matrix))
     return {"matrix": path}
 

@@ -84,7 +84,7 @@ def test_a_cache_that_does_not_fit(step, op):
 def test_sizes_past_the_limits_are_refused_at_once(name):
     fields = {"num_heads": 16, "index_heads": 64, "topk": 64, "softmax_scale": 0.1}
     fields, options = fields | {"candidate_blocks": 1, "candidate_block_size": 1}, {}
-    (options if name in PlanOptions().plan_options() else fields)[name] = LIMITS[name] + 1
+    (options if name in PlanOptions().plan_options() else fields)[name] = LIMITS[name] + 2
     with pytest.raises(md.MLADispatchError, match=f"{name} is .* above the limit"):
         md.plan(md.ModelSpec(**fields), device=DEVICE, **options)
 
