@@ -31,7 +31,10 @@ known_bad:
     versions: ==0.1.5.post3
     torch: ==2.11.*
     reason: it was built for another torch, and its first call fails an assertion about a tensor's dimensions
-    fix: pip install sgl-deep-gemm==0.1.3
+  - distribution: sgl-deep-gemm
+    versions: ==0.1.3
+    torch: ">=2.13.dev0"
+    reason: it was built for an older torch, and its first call fails an assertion inside this one
 
 kernels:
   write:
@@ -44,7 +47,12 @@ kernels:
         rope_dim: [0, 64]
         index_dim: [128]
       features: [deterministic, strided_pages, padded_rows]
-      needs: &triton {install: pip install triton}
+      needs: &triton
+        install: # the release that each torch asks for
+          - {torch: ==2.11.*, command: pip install triton==3.6.0}
+          - {torch: ">=2.12.1,<2.14", command: pip install triton==3.7.1}
+          - {torch: ==2.14.*, command: pip install triton==3.8.0}
+          - {torch: ">=2.15,<2.17", command: pip install triton==3.9.0}
       cudagraph: true
       checked: &everywhere
         {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
@@ -72,7 +80,10 @@ kernels:
       needs:
         features: [sm90_fp8_paged_mqa]
         nvcc: "12.3"
-        install: pip install sgl-deep-gemm==0.1.3
+        # SGLang's wheels link CUDA 13 and one range of torch. 0.1.3 pins a tvm-ffi that FlashInfer 0.7 refuses.
+        install: &deepgemm
+          - {torch: ==2.11.*, cuda: ==13.*, unless: [flashinfer-python>=0.7], command: pip install sgl-deep-gemm==0.1.3}
+          - &deepgemm-with-sm120 {torch: ">=2.13,<2.15", cuda: ==13.*, command: pip install sgl-deep-gemm==0.1.5.post3}
       cudagraph: true
       checked: {90: ran}
       why: Level with ours on long prompts. In decode ours is preferred, since it has no schedule to build.
@@ -85,7 +96,7 @@ kernels:
         # Newer builds read only ue8m0 key scales here, and would misread our fp32 ones.
         features: [sm100_fp8_paged_mqa, fp32_key_scales_on_sm100]
         nvcc: "12.9"
-        install: pip install sgl-deep-gemm==0.1.3
+        install: *deepgemm
       cudagraph: true
       checked: {100: contract, 103: contract}
       why: What engines run on this GPU. We have not timed it against ours.
@@ -97,7 +108,7 @@ kernels:
       needs:
         features: [sm120_fp8_paged_mqa]
         nvcc: "12.9"
-        install: &deepgemm-for-sm120 pip install --upgrade "sgl-deep-gemm>=0.1.5"
+        install: [*deepgemm-with-sm120]
       cudagraph: true
       checked: {120: contract, 121: contract}
       why: What engines run on this GPU, in the builds that have its kernels. We have not timed it against ours.
@@ -111,7 +122,7 @@ kernels:
         symbols: {fp8_fp4_paged_mqa_logits: [logits_dtype]}
         features: [sm100_fp4_paged_mqa]
         nvcc: "12.9"
-        install: pip install sgl-deep-gemm==0.1.3
+        install: *deepgemm
       cudagraph: true
       checked: {100: contract, 103: contract}
       tolerance: 0.25
@@ -125,7 +136,7 @@ kernels:
         symbols: {fp8_fp4_paged_mqa_logits: []}
         features: [sm120_fp4_paged_mqa]
         nvcc: "12.9"
-        install: *deepgemm-for-sm120
+        install: [*deepgemm-with-sm120]
       cudagraph: true
       checked: {120: contract, 121: contract}
       tolerance: 0.25
@@ -139,7 +150,12 @@ kernels:
         index_heads: {max: 64}
         page_size: {multiple_of: 16}
       features: &indexer_features [deterministic, strided_pages]
-      needs: &nvrtc {cuda: "12.9", install: pip install cuda-bindings}
+      needs: &nvrtc
+        cuda: "12.8"
+        cuda_by_sm: {103: "12.9", 121: "12.9"}
+        install:
+          - {cuda: ==12.*, command: 'pip install "cuda-bindings>=12.8,<13"'}
+          - {cuda: ==13.*, command: 'pip install "cuda-bindings>=13,<14"'}
       cudagraph: true
       checked: {90: ran}
       why: >-
@@ -218,8 +234,16 @@ kernels:
         symbols:
           mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, kv_scale_format]
         since: 0.6.14
-        cuda: "12.9"
-        install: pip install --upgrade "flashinfer-python>=0.6.14"
+        cuda: "12.8"
+        cuda_by_sm: {121: "12.9"}
+        nvcc: "12.8"
+        # 0.7 cannot stand beside the DeepGEMM for torch 2.11.
+        install: &flashinfer
+          - torch: ">=2.12"
+            unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
+            command: pip install "flashinfer-python>=0.6.14"
+          - unless: [flashinfer-cubin, flashinfer-jit-cache]
+            command: pip install "flashinfer-python>=0.6.14,<0.7"
       cudagraph: true
       checked: {120: contract, 121: contract}
       tolerance: 0.08
@@ -237,7 +261,8 @@ kernels:
         symbols:
           mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, backend, return_lse]
         cuda: "12.9"
-        install: pip install --upgrade "flashinfer-python>=0.6.14"
+        nvcc: "12.8"
+        install: *flashinfer
       cudagraph: true
       checked: {100: contract, 103: contract}
       why: trtllm-gen has tiles for few heads, so tensor-parallel ranks do not pay for 64.
@@ -254,10 +279,11 @@ kernels:
       needs:
         symbols: {flash_mla_with_kvcache: [indices, is_fp8_kvcache]}
         features: [FlashMLASchedMeta, v3.2_kernels]
-        install: pip install --no-deps sgl-flash-mla==1.0.0
+        install: &flashmla # its dependencies would replace torch
+          - {torch: "<2.15", cuda: ==13.*, command: pip install --no-deps sgl-flash-mla==1.0.0}
       cudagraph: true
       checked: {100: contract, 103: contract}
-      why: Uses this GPU's own tensor cores, which our kernels do not. We have not timed it against ours.
+      why: Uses this GPU's own tensor cores, and pads to 64 heads. We have not timed it against ours.
 
     - &flashmla-bf16
       id: flashmla-bf16-sm100
@@ -270,10 +296,10 @@ kernels:
       needs:
         symbols: {flash_mla_sparse_fwd: [indices, sm_scale]}
         features: [FlashMLASchedMeta, v3.2_kernels]
-        install: pip install --no-deps sgl-flash-mla==1.0.0
+        install: *flashmla
       cudagraph: true
       checked: {100: contract, 103: contract}
-      why: Uses this GPU's own tensor cores, which our kernels do not. We have not timed it against ours.
+      why: Uses this GPU's own tensor cores, and pads to 64 heads. We have not timed it against ours.
 
     - <<: *flashmla-fp8
       id: flashmla-fp8-sm90
@@ -385,7 +411,16 @@ architectures:
     write: [triton-write, torch-write]
     scores: [deepgemm-sm100, deepgemm-fp4-sm100, triton-scores, torch-scores]
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
-    attend: [flashinfer-sm100, flashmla-fp8-sm100, flashmla-bf16-sm100, cuda-attend, triton-attend, torch-attend]
+    attend: # not timed here: the order follows the engines', and FlashMLA's cost of padding on SM90
+      - {kernel: flashmla-bf16-sm100, when: {num_heads: {min: 17}, tokens: {min: 128}}}
+      - flashinfer-sm100
+      - {kernel: flashmla-fp8-sm100, when: {num_heads: {min: 17}}}
+      - {kernel: flashmla-bf16-sm100, when: {num_heads: {min: 17}}}
+      - cuda-attend
+      - flashmla-fp8-sm100
+      - flashmla-bf16-sm100
+      - triton-attend
+      - torch-attend
   sm103: *sm100
 
   sm120: &sm120

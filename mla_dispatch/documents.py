@@ -1,7 +1,9 @@
-"""Reads the JSON files that people hand us: model configs, environments and reports."""
+"""Reads the files that people hand us: model configs, matrices, environments and reports."""
 
 import json
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,21 @@ from mla_dispatch.errors import ConfigError
 MAX_BYTES = 64 << 20  # far above any config, and keeps a weights file given by mistake out of memory
 
 
-def read_object(path: Path, advice: str) -> dict[str, Any]:
+def read_bounded(path: Path, limit: int, refusal: Callable[[str], ConfigError]) -> bytes:
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
+        # Opening a named pipe that nobody writes to would wait for good.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
+            content = file.read(limit + 1)
     except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}. {advice}") from error
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB. {advice}")
+        raise refusal(str(getattr(error, "strerror", error))) from error
+    if len(content) > limit:
+        raise refusal(f"it is larger than {limit >> 20} MiB")
+    return content
+
+
+def read_object(path: Path, advice: str) -> dict[str, Any]:
+    text = read_bounded(path, MAX_BYTES, lambda cause: ConfigError(f"cannot read {path}: {cause}. {advice}"))
     return parse_object(text, str(path))
 
 
@@ -32,7 +41,7 @@ def parse_object(text: str | bytes, source: str) -> dict[str, Any]:
         raise ConfigError(f"{source} is empty")
     if text.startswith("version https://git-lfs"):
         raise ConfigError(f"{source} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    if fenced := re.fullmatch(r"```\w*(.*)```", text.strip(), re.DOTALL):  # as copied from a bug report
+    if fenced := re.fullmatch(r"```\w*+(.*)```", text.strip(), re.DOTALL):  # as copied from a bug report
         text = fenced[1]
     try:
         document = json.loads(text)
@@ -44,3 +53,10 @@ def parse_object(text: str | bytes, source: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ConfigError(f"{source} must hold a JSON object, got a {type(document).__name__}")
     return document
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(os.path.expanduser(os.fsdecode(path)))
+    except ValueError as error:  # a NUL in a user's name
+        raise ConfigError(f"cannot read {path!r}: {error}") from error

@@ -4,6 +4,9 @@
 class MLADispatchError(Exception):
     """Base of every error that the library raises on purpose."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
+
 
 class ConfigError(MLADispatchError, ValueError):
     """A model config, an option or a stored file is wrong."""
@@ -27,6 +30,11 @@ class CaptureError(MLADispatchError, RuntimeError):
 
 class FallbackWarning(UserWarning):
     """A plan uses the torch indexer, which is slow and cannot be captured."""
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelled out, so that a name from a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def require_positive_int(name: str, value: object) -> None:

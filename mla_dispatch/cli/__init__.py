@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from mla_dispatch import __version__
-from mla_dispatch.errors import MLADispatchError
+from mla_dispatch.errors import MLADispatchError, printable
 
 COMMANDS = ("doctor", "demo", "bench", "tune", "matrix")
 EXIT_ERROR = 2
@@ -15,8 +16,13 @@ EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mla-dispatch", description="Sparse MLA on the fastest kernels that your GPU and libraries allow."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")

@@ -6,6 +6,7 @@ import json
 from rich.console import Console
 from rich.table import Table
 
+from mla_dispatch.errors import printable
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.matrix.schema import Matrix
 from mla_dispatch.matrix.support import LEGEND, architectures, support_page, support_rows
@@ -39,8 +40,8 @@ def _print_table(matrix: Matrix) -> None:
     headings, *rows = support_rows(matrix)
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
-    console = Console(highlight=False, markup=False)
+        table.add_row(*map(printable, row))
+    console = Console(highlight=False, markup=False, emoji=False)
     # Cells cut short would hide which rule a row is about.
     console.width = max(console.width, sum(max(map(len, column)) + 2 for column in zip(headings, *rows, strict=True)))
     console.print(table, "")

@@ -53,10 +53,10 @@ def decide(matrix: Matrix, environment: Environment, problem: "Problem", options
         bands = [band for route in work for band in routes[route]] if served else []
         for rule, _, obstacles in assessed:
             if all(band.rule is not rule for band in bands):
-                found = obstacles or [Obstacle(_why_unused(rule, choices, calls, bands))]
+                found = obstacles or [_why_unused(rule, choices, calls, bands)]
                 reason = "; ".join(obstacle.reason for obstacle in found)
                 fix = next((obstacle.fix for obstacle in found if obstacle.fix), None)
-                rejected.append(Rejection(op, rule.backend, rule.id, reason, fix))
+                rejected.append(Rejection(op, rule.backend, rule.id, reason, fix, any(o.routine for o in found)))
         if not served and (note := _who_could_serve(op, rules, facts, options.forced.get(op))):
             notes[op] = note
     return Decision(environment, problem, routes, candidates, tuple(rejected), notes)
@@ -98,21 +98,22 @@ def _merged(pieces: Sequence[Band | None]) -> tuple[Band, ...]:
     return (*bands[:-1], replace(bands[-1], max_tokens=None))
 
 
-def _why_unused(rule: Rule, choices: Sequence[Choice], calls: Sequence[Call], bands: Sequence[Band]) -> str:
+def _why_unused(rule: Rule, choices: Sequence[Choice], calls: Sequence[Call], bands: Sequence[Band]) -> Obstacle:
     """For a rule that nothing stops from running. `calls` has one call of each kind that the plan must serve."""
     possible = [facts for facts, features in calls if not shortfalls(rule, facts, features)]
-    nearest = "; ".join(min((found for call in calls if (found := shortfalls(rule, *call))), key=len, default=[]))
+    misses = sorted(filter(None, (shortfalls(rule, *call) for call in calls)), key=len)
+    nearest = "; ".join(misses[0]) if misses else ""
     if not possible:
-        return nearest
+        return Obstacle(nearest)
     if not bands:
-        return f"does not cover the whole plan: {nearest or 'needs other rules for the remaining calls'}"
+        return Obstacle(f"does not cover the whole plan: {nearest or 'needs other rules for the remaining calls'}")
     chosen = " and ".join(dict.fromkeys(band.rule.id for band in bands))
     if all(band.tuned for band in bands):
-        return f"could run, but tuning on this GPU chose {chosen}"
+        return Obstacle(f"could run, but tuning on this GPU chose {chosen}", routine=True)
     preferred = [choice.when for choice in choices if choice.kernel == rule.id and choice.when]
     if fewest := min((unmet(when, facts) for when in preferred for facts in possible), key=len, default=()):
-        return f"could run, but is the fastest only with {', '.join(fewest)}"
-    return f"could run, but ranks below {chosen} for this plan"
+        return Obstacle(f"could run, but is the fastest only with {', '.join(fewest)}", routine=True)
+    return Obstacle(f"could run, but ranks below {chosen} for this plan", routine=True)
 
 
 def _who_could_serve(op: str, rules: Sequence[Rule], facts: Facts, forced: str | None) -> str | None:

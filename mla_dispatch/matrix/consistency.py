@@ -5,9 +5,10 @@ from difflib import get_close_matches
 from typing import get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from mla_dispatch.facts import CACHE_FORMATS, FEATURES, INDEX_FORMATS, OPS, ROUTES, Fact, Scales
+from mla_dispatch.matrix.advice import parse_requirement
 from mla_dispatch.matrix.cache_formats import spelling
 from mla_dispatch.matrix.names import LAST_RESORT, kernel_names
 from mla_dispatch.matrix.schema import (
@@ -17,6 +18,7 @@ from mla_dispatch.matrix.schema import (
     Choice,
     Condition,
     Conditions,
+    LibraryNeeds,
     Matrix,
     MatrixFile,
     Needs,
@@ -34,7 +36,7 @@ CHOICES: Mapping[str, tuple[Fact, ...]] = {
     "strided_pages": (False, True),
 }
 CPU_BACKENDS = (LAST_RESORT, "triton")
-OLDEST_SM = 50
+SM_VERSIONS = range(50, 1000)
 
 
 def unknown(kind: str, name: object, known: Iterable[object]) -> str:
@@ -165,7 +167,7 @@ def _faults_of(fact: str, condition: Condition) -> Iterator[str]:
 
 def in_sms(place: Place, sms: Iterable[int]) -> Iterator[Mistake]:
     for sm in sms:
-        if sm < OLDEST_SM:
+        if sm not in SM_VERSIONS:
             yield Mistake(place, f"{sm} is not an SM version; write 90 for compute capability 9.0")
 
 
@@ -176,9 +178,24 @@ def _in_specifier(place: Place, text: str | None) -> Iterator[Mistake]:
         yield Mistake(place, f"{text!r} is not a version specifier such as '==0.1.5' or '>=2.11,<2.14'")
 
 
-def in_needs(place: Place, needs: Needs) -> Iterator[Mistake]:
-    for name, text in (("cuda", needs.cuda), ("nvcc", needs.nvcc)):
-        try:
-            Version("0" if text is None else text)
-        except InvalidVersion:
-            yield Mistake((*place, name), f"{text!r} is not a version such as '12.9'")
+def in_needs(place: Place, needs: LibraryNeeds) -> Iterator[Mistake]:
+    yield from _in_version((*place, "cuda"), needs.cuda)
+    yield from _in_version((*place, "nvcc"), needs.nvcc)
+    if not isinstance(needs, Needs):
+        return
+    yield from in_sms((*place, "cuda_by_sm"), needs.cuda_by_sm)
+    for sm, text in needs.cuda_by_sm.items():
+        yield from _in_version((*place, "cuda_by_sm", sm), text)
+    for position, install in enumerate(needs.install):
+        yield from _in_specifier((*place, "install", position, "torch"), install.torch)
+        yield from _in_specifier((*place, "install", position, "cuda"), install.cuda)
+        for text in install.unless:
+            if parse_requirement(text) is None:
+                yield Mistake((*place, "install", position, "unless"), f"{text!r} is not a requirement such as 'a>=2'")
+
+
+def _in_version(place: Place, text: str | None) -> Iterator[Mistake]:
+    try:
+        Version("0" if text is None else text)
+    except ValueError:
+        yield Mistake(place, f"{text!r} is not a version such as '12.9'")

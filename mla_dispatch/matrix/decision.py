@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from mla_dispatch.errors import printable
 from mla_dispatch.facts import OPS, ROUTES
 from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.matrix.schema import Rule
@@ -43,6 +44,7 @@ class Rejection:
     rule: str
     reason: str
     fix: str | None = None
+    routine: bool = False  # it is another device's kernel, or merely ranks lower
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Decision:
             for entry in self.rejected
             if entry.op == op
         ]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     def to_dict(self) -> dict[str, Any]:
         routes = {route: [self._describe(band) for band in bands] for route, bands in self.routes.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mla_dispatch.errors import printable
 from mla_dispatch.facts import OPS, ROUTES
 from mla_dispatch.matrix.decision import Band, Decision
 
@@ -47,10 +48,10 @@ def explain(decision: Decision) -> str:
     for route, tokens, band in chosen_kernels(decision):
         checked = band.rule.checked_on(decision.sm) + (", tuned here" if band.tuned else "")
         lines.append(f"  {route}, {tokens}: {band.rule.backend}, rule {band.rule.id} ({checked})")
-        lines.append(f"    {band.rule.why.strip()}")
+        lines.append(f"    {' '.join(band.rule.why.split())}")
     if decision.rejected:
         lines += ["", "Passed over:"]
         lines += [f"  {entry.op}: {entry.rule}: {entry.reason}" for entry in decision.rejected]
     if fixes := dict.fromkeys(entry.fix for entry in decision.rejected if entry.fix):
         lines += ["", "For more candidates:", *(f"  {fix}" for fix in fixes)]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

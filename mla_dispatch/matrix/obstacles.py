@@ -1,23 +1,21 @@
 """Why a rule cannot run. The same predicates select a kernel and explain the choice."""
 
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
-
-from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from dataclasses import dataclass, replace
 
 from mla_dispatch.facts import FEATURES, Fact
+from mla_dispatch.matrix.advice import if_safe, install_command, is_build, matches
 from mla_dispatch.matrix.names import LAST_RESORT, VENDORS
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.matrix.schema import Condition, Conditions, Matrix, Rule
-from mla_dispatch.probing.environment import Environment, Library
+from mla_dispatch.probing.environment import PREBUILT, Environment, Library
 
 
 @dataclass(frozen=True)
 class Obstacle:
     reason: str
     fix: str | None = None
+    routine: bool = False  # it is another device's kernel, or a slower one
 
 
 def unmet(conditions: Conditions, facts: Mapping[str, Fact]) -> list[str]:
@@ -66,8 +64,8 @@ def assess(
         library, of_library = _pick_copy(matrix, rule, environment)
     obstacles += hopeless + of_library
     if hopeless:  # nothing that could be installed would help
-        return library, [Obstacle(obstacle.reason) for obstacle in obstacles]
-    return library, obstacles
+        return library, [replace(obstacle, fix=None) for obstacle in obstacles]
+    return library, [replace(obstacle, fix=if_safe(obstacle.fix, environment)) for obstacle in obstacles]
 
 
 def _option_obstacles(op: str, rule: Rule, environment: Environment, options: Options) -> Iterator[Obstacle]:
@@ -90,10 +88,11 @@ def _device_obstacles(
             "interpreter" in copy.features for copy in environment.copies(rule.backend)
         )
         if not (listed and (rule.backend == LAST_RESORT or interpreted)):
-            yield Obstacle("needs a CUDA GPU, and the device is the CPU")
+            yield Obstacle("needs a CUDA GPU, and the device is the CPU", routine=True)
     elif not listed:
         homes = ", ".join(name.replace("sm", "SM") for name in matrix.homes(rule) if name != "cpu")
-        yield Obstacle(f"runs on {homes or 'no GPU'}, and this GPU is {'routed as ' * bool(gpu.routed_from)}SM{gpu.sm}")
+        this = f"routed as SM{gpu.sm}" if gpu.routed_from else f"SM{gpu.sm}"
+        yield Obstacle(f"runs on {homes or 'no GPU'}, and this GPU is {this}", routine=True)
     elif gpu.routed_from and rule.backend in VENDORS:
         yield Obstacle(f"needs a real SM{gpu.sm}, and this SM{gpu.real_sm} is only routed as one")
 
@@ -101,67 +100,61 @@ def _device_obstacles(
 def _pick_copy(matrix: Matrix, rule: Rule, environment: Environment) -> tuple[Library | None, list[Obstacle]]:
     installed = [copy for copy in environment.copies(rule.backend) if copy.status != "absent"]
     if not installed:
-        return None, [Obstacle(f"{rule.backend} is not installed", rule.needs.install)]
+        return None, [Obstacle(f"{rule.backend} is not installed", install_command(rule.needs, environment))]
     obstacles = []
     for copy in installed:
         found = [*_copy_obstacles(matrix, rule, copy, environment)]
         if not found:
-            return copy, [*_toolchain_obstacles(rule, environment)]
+            return copy, [*_toolchain_obstacles(rule, copy, environment)]
         obstacles += found
     return None, obstacles
 
 
 def _copy_obstacles(matrix: Matrix, rule: Rule, copy: Library, environment: Environment) -> Iterator[Obstacle]:
-    needs = rule.needs
+    needs, install = rule.needs, install_command(rule.needs, environment)
     name = " ".join(filter(None, (copy.distribution or copy.module, copy.version)))
     if copy.status != "ok":
-        yield Obstacle(f"{name} is {copy.status}: {copy.error}", copy.fix or needs.install)
+        yield Obstacle(f"{name} is {copy.status}: {copy.error}", copy.fix or install)
         return
     since = f" (added in {needs.since})" if needs.since else ""
     for symbol, parameters in needs.symbols.items():
         if symbol not in copy.symbols:
-            yield Obstacle(f"{name} has no {symbol}{since}", needs.install)
+            yield Obstacle(f"{name} has no {symbol}{since}", install)
         elif missing := [parameter for parameter in parameters if parameter not in copy.symbols[symbol]]:
-            yield Obstacle(f"{symbol} of {name} does not take {', '.join(missing)}{since}", needs.install)
+            yield Obstacle(f"{symbol} of {name} does not take {', '.join(missing)}{since}", install)
     for feature in needs.features:
         if feature not in copy.features:
-            yield Obstacle(f"this build of {name} lacks {feature}{since}", needs.install)
+            yield Obstacle(f"this build of {name} lacks {feature}{since}", install)
     sm = environment.gpu.sm if environment.gpu else None
     for bad in matrix.known_bad:
         if (
-            canonicalize_name(bad.distribution) == canonicalize_name(copy.distribution or "")
-            and _matches(copy.version, bad.versions)
-            and (bad.torch is None or _matches(environment.toolchain.torch, bad.torch))
+            is_build(copy.distribution, copy.version, bad.distribution, bad.versions)
+            and (bad.torch is None or matches(environment.toolchain.torch, bad.torch))
             and (bad.sm is None or sm in bad.sm)
         ):
-            yield Obstacle(f"{name} is a known-bad build: {bad.reason}", bad.fix)
+            yield Obstacle(f"{name} is a known-bad build: {bad.reason}", bad.fix or install)
     yield from _verdict_obstacles(rule, copy.module, environment)
 
 
 def _verdict_obstacles(rule: Rule, module: str | None, environment: Environment) -> Iterator[Obstacle]:
     for verdict in environment.verdicts:
         if (verdict.rule, verdict.module) == (rule.id, module) and not verdict.passed:
-            yield Obstacle(f"failed when it was run here: {verdict.detail}", rule.needs.install)
+            yield Obstacle(f"failed when it was run here: {verdict.detail}", install_command(rule.needs, environment))
 
 
-def _toolchain_obstacles(rule: Rule, environment: Environment) -> Iterator[Obstacle]:
+def _toolchain_obstacles(rule: Rule, copy: Library, environment: Environment) -> Iterator[Obstacle]:
     if environment.gpu is None:
         return
-    toolchain, cuda, nvcc = environment.toolchain, rule.needs.cuda, rule.needs.nvcc
-    if cuda and not _matches(toolchain.torch_cuda, f">={cuda}"):
+    toolchain, needs = environment.toolchain, rule.needs
+    cuda = needs.cuda_by_sm.get(environment.gpu.real_sm, needs.cuda)
+    nvcc = None if PREBUILT in copy.features else needs.nvcc
+    if cuda and not matches(toolchain.torch_cuda, f">={cuda}"):
         yield Obstacle(
             f"needs torch built for CUDA {cuda} or newer (got {toolchain.torch_cuda or 'a CPU build'})",
-            f"install a torch built for CUDA {cuda} or newer",
+            None if environment.engines else f"install a torch built for CUDA {cuda} or newer",
         )
-    if nvcc and not _matches(toolchain.nvcc, f">={nvcc}"):
+    if nvcc and not matches(toolchain.nvcc, f">={nvcc}"):
         yield Obstacle(
             f"compiles its kernels with nvcc {nvcc} or newer (found {toolchain.nvcc or 'none'})",
             f"install the CUDA toolkit, {nvcc} or newer, and set CUDA_HOME",
         )
-
-
-def _matches(version: str | None, specifier: str) -> bool:
-    try:
-        return SpecifierSet(specifier).contains(Version(version or "").public, prereleases=True)
-    except InvalidVersion:
-        return False

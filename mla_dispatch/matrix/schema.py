@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 MATRIX_VERSION = 2
-ARCHITECTURE = re.compile(r"sm(?P<sm>[1-9]\d*)(?P<onward>\+?)|other|cpu")
+ARCHITECTURE = re.compile(r"sm(?P<sm>[1-9][0-9]{0,8})(?P<onward>\+?)|other|cpu")
 
 Positive = Annotated[StrictInt, Field(gt=0)]
 Text = Annotated[StrictStr, Field(min_length=1)]
@@ -58,7 +58,16 @@ class Condition(Node):
 Conditions = dict[FactName, Annotated[Condition, BeforeValidator(lambda v: {"in": v} if isinstance(v, list) else v)]]
 
 
-class Needs(Node):
+class Install(Node):
+    """A command, and where it is known to resolve and to give a build that works. Versions are PEP 440 specifiers."""
+
+    command: Text
+    torch: str | None = None
+    cuda: str | None = None  # that torch is built for
+    unless: tuple[Text, ...] = ()  # requirements, such as "a>=2", that it would break if they are installed
+
+
+class LibraryNeeds(Node):
     """What a copy of the backend's library, and the toolchain, must offer."""
 
     symbols: dict[str, tuple[str, ...]] = {}  # name -> parameters that it must take
@@ -66,7 +75,14 @@ class Needs(Node):
     since: str | None = None  # the first release known to have them; advice, never a test
     cuda: str | None = None  # the oldest CUDA that torch may be built for
     nvcc: str | None = None  # the oldest nvcc, for libraries that compile at run time
-    install: str | None = None  # the command that gets a build that passes
+
+
+class Needs(LibraryNeeds):
+    cuda_by_sm: dict[int, str] = {}  # in place of `cuda`, on GPUs that came after it
+    # The first that fits is advised. A bare command stands for [{command: ...}].
+    install: Annotated[
+        tuple[Install, ...], BeforeValidator(lambda v: [{"command": v}] if isinstance(v, str) else v)
+    ] = ()
 
 
 class Rule(Node):
@@ -123,7 +139,7 @@ class KnownBad(Node):
     torch: str | None = None
     sm: tuple[StrictInt, ...] | None = None
     reason: Text
-    fix: Text
+    fix: Text | None = None  # in place of the kernel's own `install`
 
 
 class MatrixFile(Node):

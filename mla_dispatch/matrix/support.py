@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from mla_dispatch.errors import printable
 from mla_dispatch.facts import FEATURES, OPS
 from mla_dispatch.matrix.schema import Choice, Condition, Conditions, KnownBad, Matrix, Needs, Rule
 
@@ -60,7 +61,9 @@ def support_page(matrix: Matrix) -> str:
 
 
 def _table(rows: Sequence[Row]) -> str:
-    lines = ["| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in row) + " |" for row in rows]
+    lines = [
+        "| " + " | ".join(printable(" ".join(cell.split())).replace("|", "\\|") for cell in row) + " |" for row in rows
+    ]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 
 
@@ -91,7 +94,12 @@ def _describe_choice(choice: Choice) -> str:
 
 
 def _describe_needs(needs: Needs) -> Iterator[str]:
-    for name, version in (("since", needs.since), ("CUDA from", needs.cuda), ("nvcc from", needs.nvcc)):
+    later = "".join(f", {version} on SM{sm}" for sm, version in needs.cuda_by_sm.items())
+    for name, version in (
+        ("since", needs.since),
+        ("CUDA from", needs.cuda and needs.cuda + later),
+        ("nvcc from", needs.nvcc),
+    ):
         if version:
             yield f"{name} {version}"
 
@@ -125,4 +133,4 @@ def _describe_build(bad: KnownBad) -> Row:
         build += f" with `torch{bad.torch}`"
     if bad.sm:
         build += f" on {', '.join(f'SM{sm}' for sm in bad.sm)}"
-    return build, bad.reason, f"`{bad.fix}`"
+    return build, bad.reason, f"`{bad.fix}`" if bad.fix else "the doctor names a build for your torch"

@@ -8,7 +8,7 @@ from pydantic import Field, StrictBool, StrictInt
 from mla_dispatch.facts import FEATURES, VERSION_1_FEATURES, VERSION_1_FORMATS
 from mla_dispatch.matrix import consistency, schema
 from mla_dispatch.matrix.names import LAST_RESORT
-from mla_dispatch.matrix.schema import FORMAT_FACTS, Checked, Choice, Conditions, Matrix, Needs, Text
+from mla_dispatch.matrix.schema import FORMAT_FACTS, Checked, Choice, Conditions, Matrix, Text
 from mla_dispatch.matrix.yaml_source import Mistake, Place
 
 # All that version 1 knew. Later kernels are not added here.
@@ -20,6 +20,10 @@ KERNELS = {
     "cuda.attend cuda.attend_wide cuda.attend_slim triton.attend torch.attend",
 }
 CPU_BACKENDS = {"always": LAST_RESORT, "interpreter": "triton"}
+
+
+class Needs(schema.LibraryNeeds):
+    install: str | None = None
 
 
 class Rule(schema.Node):
@@ -103,10 +107,10 @@ def migrate(file: File) -> Matrix:
     sms = sorted({sm for rule in rules for sm in (*rule.sm, *rule.checked)})
     onward = sorted({rule.min_sm for rule in rules} - {0})
     members = {
-        **{f"sm{sm}": [rule for rule in rules if rule.reaches(sm)] for sm in sms},
-        **{f"sm{sm}+": [rule for rule in rules if rule.reaches(sm, by_name=False)] for sm in onward},
-        "other": [rule for rule in rules if rule.reaches(0)],
-        "cpu": [rule for rule in rules if rule.cpu != "never"],
+        **{f"sm{sm}": {rule.id for rule in rules if rule.reaches(sm)} for sm in sms},
+        **{f"sm{sm}+": {rule.id for rule in rules if rule.reaches(sm, by_name=False)} for sm in onward},
+        "other": {rule.id for rule in rules if rule.reaches(0)},
+        "cpu": {rule.id for rule in rules if rule.cpu != "never"},
     }
     return _Migrated(
         version=file.version,
@@ -114,7 +118,7 @@ def migrate(file: File) -> Matrix:
         known_bad=file.known_bad,
         kernels={op: tuple(_kernel(op, rule) for rule in listed) for op, listed in file.ops.items()},
         architectures={
-            name: {op: tuple(_choices([rule for rule in listed if rule in here])) for op, listed in file.ops.items()}
+            name: {op: tuple(_choices([rule for rule in listed if rule.id in here])) for op, listed in file.ops.items()}
             for name, here in members.items()
         },
         file_digest=file.digest,
@@ -128,7 +132,8 @@ def _kernel(op: str, rule: Rule) -> schema.Rule:
         for fact in FORMAT_FACTS.get(op, ())
     }
     features = sorted(name for name in VERSION_1_FEATURES if op in FEATURES[name].ops)
-    kept = {name: value for name, value in rule if name in ("id", "needs", "cudagraph", "checked", "tolerance", "why")}
+    kept = {name: value for name, value in rule if name in ("id", "cudagraph", "checked", "tolerance", "why")}
+    kept["needs"] = {name: value for name, value in rule.needs if value}
     return schema.Rule.model_validate(kept | {"code": rule.kernel, "takes": formats | rule.when, "features": features})
 
 

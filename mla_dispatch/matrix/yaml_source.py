@@ -15,6 +15,8 @@ Place = tuple[str | int, ...]  # keys and list positions, from the top of the fi
 
 INTEGER_TAG = "tag:yaml.org,2002:int"
 DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9_]*)")
+MAX_DEPTH = 32
+MAX_EXPANDED = 1 << 18  # values and their characters, with every alias written out
 
 
 class Mistake(NamedTuple):
@@ -28,13 +30,19 @@ class YamlSource:
 
     def __init__(self, text: bytes, source: str) -> None:
         try:
+            _require_bounds(text, source)
             self._root: Node | None = yaml.compose(text, Loader)
             self.data: Any = yaml.load(text, Loader)
+        except MatrixError:
+            raise
+        except RecursionError as error:
+            raise MatrixError(f"{source}: its aliases refer to each other too deeply") from error
         except yaml.MarkedYAMLError as error:
             raise MatrixError(_syntax_error(error, text, source)) from error
         except yaml.YAMLError as error:
             raise MatrixError(f"{source}: not UTF-8 text: {' '.join(str(error).split())}") from error
-        except ValueError as error:  # a scalar that looks like a date, and is not one
+        # A scalar that looks like a date or a number, or is tagged as one, and is not.
+        except (ValueError, LookupError, AttributeError, OverflowError) as error:
             raise MatrixError(f"{source}: not valid YAML: {error}; put that value in quotes") from error
         self.mistakes = list(_silent_mistakes(self._root, (), set())) if self._root else []
 
@@ -51,6 +59,29 @@ class YamlSource:
             else:
                 break
         return line + 1
+
+
+def _require_bounds(text: bytes, source: str) -> None:
+    """Before anything is built: a few nested aliases can stand for billions of values."""
+    size, sizes = 0, dict[str | None, int]()
+    unfinished: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, Loader):
+        if isinstance(event, yaml.AliasEvent):
+            size += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value)
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unfinished.pop()
+            sizes[anchor] = size - before
+        where = f"{source}:{event.start_mark.line + 1}" if event.start_mark else source
+        if len(unfinished) > MAX_DEPTH:
+            raise MatrixError(f"{where}: values are nested more than {MAX_DEPTH} deep")
+        if size > MAX_EXPANDED:
+            raise MatrixError(f"{where}: too large: over {MAX_EXPANDED:,} characters once its aliases are written out")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: bytes, source: str) -> str:

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.probing.compilers import find_ptxas, release_of
-from mla_dispatch.probing.environment import Environment, Gpu
+from mla_dispatch.probing.environment import FATAL_ON_IMPORT, SUPPOSED, Environment, Gpu, Library
 
 ROUTE_AS = "MLA_DISPATCH_ROUTE_AS"
 
@@ -56,7 +56,7 @@ def parse_architecture(text: str, option: str = "--arch") -> int:
 
 
 def _names(sm: int) -> list[str]:
-    return [CARDS[sm][0], *filter(None, OTHER_NAMES.get(sm, "").split(", "))]
+    return [CARDS.get(sm, UNKNOWN_CARD)[0], *filter(None, OTHER_NAMES.get(sm, "").split(", "))]
 
 
 def _mentions(text: str, name: str) -> bool:
@@ -65,17 +65,18 @@ def _mentions(text: str, name: str) -> bool:
     return bool(re.search(rf"(?<![a-z\d])(rtx)?{words}(?!\d)", text, re.IGNORECASE))
 
 
-def supposed_gpu(sm: int) -> Gpu:
+def supposed_gpu(sm: int, called: str = "") -> Gpu:
     name, sm_count, shared_memory = CARDS.get(sm, UNKNOWN_CARD)
+    name = next((other for other in _names(sm) if _mentions(called, other)), name)
     return Gpu(name=f"supposed {name}", sm=sm, sm_count=sm_count, shared_memory=shared_memory)
 
 
-def suppose(environment: Environment, sm: int) -> Environment:
-    """Keeps the libraries. The driver, CUDA runtime and nvcc become ones that suit the GPU."""
-    gpu, found = supposed_gpu(sm), environment.toolchain
+def suppose(environment: Environment, sm: int, called: str = "") -> Environment:
+    """Keeps the libraries. The driver and nvcc become ones that suit the GPU, and a CPU build of torch a CUDA one."""
+    gpu, found = supposed_gpu(sm, called), environment.toolchain
     cuda = max(found.torch_cuda or CUDA, CUDA, key=Version)
     fitting = {
-        "torch_cuda": cuda,
+        "torch_cuda": found.torch_cuda or CUDA,
         "driver_cuda": cuda,
         "nvcc": cuda,
         "driver": DRIVER,
@@ -86,8 +87,22 @@ def suppose(environment: Environment, sm: int) -> Environment:
         gpus=(gpu,),
         toolchain=found.model_copy(update=fitting),
         libraries=environment.libraries,
+        packages=environment.packages,
         supposed=True,
     )
+
+
+def with_cuda_torch(environment: Environment) -> Environment:
+    """Beside a CPU build of torch, adds the libraries that a CUDA build would have brought."""
+    if environment.toolchain.torch_cuda:
+        return environment
+    libraries = tuple(
+        Library(backend=copy.backend, module=copy.module, status="ok", features=(SUPPOSED,))
+        if copy.backend in ("cuda", "triton") and copy.status != "ok" and FATAL_ON_IMPORT not in copy.features
+        else copy
+        for copy in environment.libraries
+    )
+    return environment.model_copy(update={"libraries": libraries})
 
 
 def routed(gpu: Gpu) -> Gpu:

@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from mla_dispatch.probing.environment import Library
 
 DEFAULT_CUDA_HOME = "/usr/local/cuda"
-FIRST_BLACKWELL = 100  # from here on Triton runs a second ptxas
+FIRST_BLACKWELL = 100
 ANSWER_SECONDS = 3
 
 
@@ -27,7 +28,7 @@ def find_ptxas(sm: int | None) -> tuple[Path | None, str]:
     """Triton's ptxas for this GPU, and the variable that replaces it."""
     name, variable = "ptxas", "TRITON_PTXAS_PATH"
     bundled = _triton_tools()
-    if bundled and (sm or 0) >= FIRST_BLACKWELL and (bundled / "ptxas-blackwell").exists():
+    if bundled and (bundled / "ptxas-blackwell").exists() and (sm or 0) >= _first_sm_of_second_ptxas(bundled):
         name, variable = "ptxas-blackwell", "TRITON_PTXAS_BLACKWELL_PATH"
     paths = [os.environ.get(variable), bundled and bundled / name]
     return next((Path(path) for path in paths if path and release_of(Path(path))), None), variable
@@ -50,7 +51,7 @@ def limit_to_ptxas(library: Library, sm: int) -> Library:
         update={
             "status": "unsupported",
             "error": f"its ptxas {release_of(ptxas)} has no target for SM{sm}",
-            "fix": f"upgrade triton, or set {variable} to the ptxas of a CUDA toolkit that has sm_{sm}",
+            "fix": f"set {variable} to the ptxas of a CUDA toolkit that has sm_{sm}",
         }
     )
 
@@ -61,6 +62,17 @@ def _triton_tools() -> Path | None:
     except (ImportError, ValueError):
         return None
     return Path(spec.origin).parent / "backends" / "nvidia" / "bin" if spec and spec.origin else None
+
+
+@functools.cache
+def _first_sm_of_second_ptxas(tools: Path) -> int:
+    """Despite its name, Triton 3.9 uses it from SM90 on. Read from the source, so that Triton is not imported."""
+    with suppress(OSError):
+        if found := re.search(
+            rb"def get_ptxas\(.*?arch (?:<|>=) (\d+)", (tools.parent / "compiler.py").read_bytes(), re.S
+        ):
+            return int(found[1])
+    return FIRST_BLACKWELL
 
 
 @functools.cache

@@ -1,47 +1,61 @@
 """What the probe found, as plain data that round-trips through JSON."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mla_dispatch.documents import parse_object
 from mla_dispatch.errors import ConfigError
 
 ENVIRONMENT_VERSION = 1
 
+Count = Annotated[int, Field(gt=0, lt=1 << 31)]
+
 # absent: not installed. broken: installed, but it does not import.
 # unsupported: it imports, and offers nothing that we can call.
 Status = Literal["ok", "absent", "broken", "unsupported"]
 
+# Features of a library that the probe adds.
+PREBUILT = "prebuilt"  # its kernels came compiled, so it needs no nvcc
+READ_FROM_SOURCE = "read_from_source"  # it was not imported, so only a launch can show whether it loads
+FATAL_ON_IMPORT = "fatal_on_import"  # it crashed or hung the process that imported it
+SUPPOSED = "supposed"  # it is not installed, and would come with a CUDA build of torch
+
+ENGINES = ("vllm", "sglang")
+PINNING_PACKAGES = (*ENGINES, "flashinfer-cubin", "flashinfer-jit-cache")  # each needs one release of some library
+
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    """A later release may add keys without raising the version, if they can be left out."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
 
     @classmethod
     def parse(cls, fields: object, source: str) -> Self:
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".lstrip(": ") for fault in error.errors()]
-            more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+            errors = error.errors(include_url=False, include_input=False)[:3]
+            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".lstrip(": ") for fault in errors]
+            more = f"; and {error.error_count() - 3} more" if error.error_count() > 3 else ""
             raise ConfigError(
                 f"{source} is not what `mla-dispatch doctor --json` or Environment.to_json writes: "
-                f"{'; '.join(faults[:3])}{more}"
+                f"{'; '.join(faults)}{more}"
             ) from error
 
 
 class Gpu(Record):
     name: str
-    sm: PositiveInt
-    sm_count: PositiveInt
-    shared_memory: PositiveInt  # the most bytes that one block may opt in to
-    memory: int = 0
+    sm: Count
+    sm_count: Count
+    shared_memory: Count  # the most bytes that one block may opt in to
+    memory: int = Field(default=0, ge=0, lt=1 << 63)
     index: int = 0  # as CUDA counts
     uuid: str | None = None
     nvml_index: int | None = None  # as nvidia-smi counts
     mig: bool = False
-    routed_from: PositiveInt | None = None  # the real SM version, where MLA_DISPATCH_ROUTE_AS gave `sm` another
+    routed_from: Count | None = None  # the real SM version, where MLA_DISPATCH_ROUTE_AS gave `sm` another
 
     @property
     def real_sm(self) -> int:
@@ -93,9 +107,26 @@ class Environment(Record):
     gpus: tuple[Gpu, ...] = ()
     toolchain: Toolchain = Toolchain()
     libraries: tuple[Library, ...] = ()
+    packages: dict[str, str] = {}  # the versions of those of PINNING_PACKAGES that are installed
     verdicts: tuple[Verdict, ...] = ()
     notes: tuple[str, ...] = ()  # what is amiss with the machine, and the fix
     supposed: bool = False  # the GPU, driver and CUDA versions were made up by `doctor --arch`
+
+    @property
+    def installed(self) -> dict[str, str | None]:
+        """Versions by distribution. Older records show an engine only by the libraries inside it."""
+        return {
+            **{
+                copy.distribution: copy.version
+                for copy in self.libraries
+                if copy.distribution and copy.status != "absent"
+            },
+            **self.packages,
+        }
+
+    @property
+    def engines(self) -> list[str]:
+        return [name for name in ENGINES if name in self.installed]
 
     def copies(self, backend: str) -> tuple[Library, ...]:
         return tuple(library for library in self.libraries if library.backend == backend)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from mla_dispatch.probing.environment import PREBUILT
 from mla_dispatch.probing.installed import Installation, distributions
 from mla_dispatch.probing.signatures import Symbols
 
-OLDEST_NVRTC = (12, 9)  # the first that targets SM103 and SM121
+OLDEST_NVRTC = (12, 8)  # older ones reject our bulk copies and fences
 LAST_PUBLISHED_CUBIN = (0, 6, 13)  # later flashinfer-cubin releases are on FlashInfer's own index only
 
 
@@ -97,7 +98,8 @@ def _deepgemm(build: Build) -> Iterator[str]:
 def _flashinfer(build: Build) -> Iterator[str]:
     if not build.symbols:
         raise UnsupportedError("it has no MLA decode function")
-    yield from ()
+    if distributions("flashinfer_jit_cache", sys.path):
+        yield PREBUILT
 
 
 def _release(version: str) -> tuple[int, ...]:

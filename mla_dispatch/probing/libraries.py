@@ -4,18 +4,16 @@ import contextlib
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from mla_dispatch.probing import signatures
-from mla_dispatch.probing.environment import Library
+from mla_dispatch.probing.environment import READ_FROM_SOURCE, Library
 from mla_dispatch.probing.installed import Installation, locate
 from mla_dispatch.probing.known_libraries import COPIES, Build, Copy, UnsupportedError
-
-# The feature of a copy that was not imported, so that only a launch can show whether it loads.
-READ_FROM_SOURCE = "read_from_source"
 
 # How an import fails when all that it lacks is a machine with CUDA.
 LACKS_CUDA = re.compile(r"lib(cu\w+|nvrtc|c10_cuda|torch_cuda)\.so[.\d]*: cannot open shared object file")
@@ -24,13 +22,7 @@ LACKS_CUDA = re.compile(r"lib(cu\w+|nvrtc|c10_cuda|torch_cuda)\.so[.\d]*: cannot
 _failed_imports: dict[Installation, BaseException] = {}
 
 
-def probe_libraries(skip: frozenset[str] = frozenset()) -> tuple[Library, ...]:
-    """Every copy of every library. Backends in `skip` are left out, and never imported."""
-    found = [(copy, _probe(copy)) for copy in COPIES if copy.backend not in skip]
-    return tuple(library for copy, library in found if not (copy.vendored and library.status == "absent"))
-
-
-def _probe(copy: Copy) -> Library:
+def probe_copy(copy: Copy) -> Library:
     facts: dict[str, Any] = {"backend": copy.backend, "module": copy.module}
     try:
         installation = locate(copy.module)
@@ -50,6 +42,14 @@ def _probe(copy: Copy) -> Library:
             text, fix = copy.diagnose(facts.get("version"), text)
         return Library(**facts, status="broken", error=text, fix=fix)
     return Library(**facts, status="ok", features=features)
+
+
+def probe_libraries(
+    skip: frozenset[str] = frozenset(), probe: Callable[[Copy], Library] = probe_copy
+) -> tuple[Library, ...]:
+    """Every copy of every library. Backends in `skip` are left out, and never imported."""
+    found = [(copy, probe(copy)) for copy in COPIES if copy.backend not in skip]
+    return tuple(library for copy, library in found if not (copy.vendored and library.status == "absent"))
 
 
 def _open(copy: Copy, installation: Installation) -> Build:

@@ -2,15 +2,19 @@
 
 import functools
 import platform
+import sys
+from collections.abc import Callable
 
 import torch
 
 from mla_dispatch.probing.cards import routed
 from mla_dispatch.probing.compilers import find_nvcc, find_ptxas, limit_to_ptxas, release_of
 from mla_dispatch.probing.driver import Driver, read_driver
-from mla_dispatch.probing.environment import Environment, Toolchain
+from mla_dispatch.probing.environment import PINNING_PACKAGES, Environment, Library, Toolchain
 from mla_dispatch.probing.gpu import read_gpu, resolve_device, why_no_gpu
-from mla_dispatch.probing.libraries import probe_libraries
+from mla_dispatch.probing.installed import distributions
+from mla_dispatch.probing.known_libraries import Copy
+from mla_dispatch.probing.libraries import probe_copy, probe_libraries
 from mla_dispatch.probing.verdicts import load_verdicts
 
 _driver = functools.cache(read_driver)
@@ -22,15 +26,18 @@ def probe(device: torch.device | str | int | None = None) -> Environment:
     return with_idle_gpus_noted(environment) if device is None else environment
 
 
-def probe_without(device: torch.device, backends: frozenset[str]) -> Environment:
+def probe_without(
+    device: torch.device, backends: frozenset[str], probe: Callable[[Copy], Library] = probe_copy
+) -> Environment:
     """As `probe`, without importing the libraries of `backends`."""
     gpu = routed(read_gpu(device.index)) if device.type == "cuda" else None
-    libraries = probe_libraries(backends)
+    libraries = probe_libraries(backends, probe)
     environment = Environment(
         gpu=gpu,
         gpus=tuple(map(read_gpu, range(torch.cuda.device_count()))) if gpu else (),
         toolchain=_toolchain(_driver(), gpu.real_sm if gpu else None),
         libraries=tuple(limit_to_ptxas(library, gpu.real_sm) for library in libraries) if gpu else libraries,
+        packages=dict(reversed(distributions("|".join(PINNING_PACKAGES).replace("-", "_"), sys.path))),
     )
     return environment.with_verdicts(*load_verdicts(environment))
 

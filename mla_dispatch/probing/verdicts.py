@@ -52,7 +52,7 @@ def forget_provisional(environment: Environment, verdict: Verdict) -> None:
 def _folder(environment: Environment) -> Path:
     """Cards of one model share verdicts, so that verifying one GPU of a node serves all its ranks."""
     gpu = environment.gpu
-    model = gpu and (gpu.name, gpu.sm, gpu.sm_count, gpu.shared_memory)  # so also apart under MLA_DISPATCH_ROUTE_AS
+    model = gpu and (gpu.name, gpu.sm, gpu.sm_count, gpu.shared_memory)
     return state_directory() / "verdicts" / _digest(model, environment.toolchain)
 
 

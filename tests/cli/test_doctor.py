@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from mla_dispatch.cli import COMMANDS, doctor, main
+from mla_dispatch.cli import COMMANDS, main
+from mla_dispatch.cli import doctor as command
 from mla_dispatch.facts import OPS
 from mla_dispatch.matrix.loading import default_path
 from mla_dispatch.model_config import PRESETS
@@ -26,31 +27,15 @@ def crash(*arguments):
 
 torch_ops.write = lambda binding: crash
 torch_ops.scores = lambda binding: lambda *arguments: time.sleep(600)
-torch_ops.top_k = lambda binding: lambda scores, batch, out: out.zero_()
+torch_ops.top_k = lambda binding: lambda args: args.out.zero_()
 torch_ops.attend = lambda binding: lambda *arguments: {}["undefined symbol"]
 """
-
-
-@pytest.fixture(autouse=True)
-def _own_state(monkeypatch, tmp_path):
-    monkeypatch.setenv("MLA_DISPATCH_HOME", str(tmp_path / "state"))
 
 
 @pytest.fixture
 def model(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SMALL))
     return tmp_path / "config.json"
-
-
-@pytest.fixture
-def run(capfd):
-    def run(*arguments, status=0):
-        actual = main(["doctor", *map(str, arguments)])
-        printed = capfd.readouterr()
-        assert actual == status, printed
-        return printed.err if status == 2 else json.loads(printed.out) if "--json" in arguments else printed.out
-
-    return run
 
 
 def save(path, document):
@@ -62,16 +47,16 @@ def backends(report, op):
     return [band["backend"] for band in report["ops"][op]]
 
 
-def test_reports_the_decision_that_plan_makes(run, model, device):
-    report = run("--json", "--model", model, "--tp", 2, "--kv-cache-dtype", "FP8")
+def test_reports_the_decision_that_plan_makes(doctor, model, device):
+    report = doctor("--json", "--model", model, "--tp", 2, "--kv-cache-dtype", "FP8")
     plan = md.plan(md.ModelSpec.from_config(model, 2), "FP8", device=device)
     assert (report["version"], report["ok"], report["cache_format"]) == (1, True, "fp8_ds_mla")
     assert (report["ops"], report["cudagraph"]) == (plan._decision.to_dict()["ops"], plan.cudagraph)
     assert md.Environment.from_json(json.dumps(report)) == md.probe()
 
 
-def test_the_text_names_every_choice_and_reason(run):
-    report, text = run("--arch", "sm120", "--json"), run("--arch", "sm120")
+def test_the_text_names_every_choice_and_reason(doctor):
+    report, text = doctor("--arch", "sm120", "--json"), doctor("--arch", "sm120", "--verbose")
     for entry in report["rejected"]:
         assert entry["reason"] in text
         assert (entry["fix"] or "") in text
@@ -81,22 +66,22 @@ def test_the_text_names_every_choice_and_reason(run):
 
 
 @pytest.mark.parametrize("sm", [80, 86, 89, 120, 121, 130])
-def test_triton_alone_serves_every_gpu(run, sm):
-    report = run("--arch", f"sm{sm}", "--disable", "cuda", *NO_VENDORS, "--json", "--strict")
+def test_triton_alone_serves_every_gpu(doctor, sm):
+    report = doctor("--arch", f"sm{sm}", "--disable", "cuda", *NO_VENDORS, "--json", "--strict")
     assert all(set(backends(report, op)) == {"triton"} for op in OPS)
     assert report["cudagraph"]
     if sm == 130:
         assert {band["checked"] for op in OPS for band in report["ops"][op]} == {"unchecked"}
 
 
-def test_exit_codes(run):
-    run("--device", "cpu")
-    assert "--strict needs a GPU" in run("--device", "cpu", "--strict", status=1)
+def test_exit_codes(doctor):
+    doctor("--device", "cpu")
+    assert "--strict needs a GPU" in doctor("--device", "cpu", "--strict", status=1)
     without_kernels = ("--arch", "sm90", "--disable", "triton,cuda", *NO_VENDORS)
-    assert "torch indexer" in run(*without_kernels)
-    assert "no kernel can run scores" in run(*without_kernels, "--strict", status=1)
-    assert not run("--arch", "sm120", "--backend", "attend=flashmla", "--json", status=1)["ok"]
-    assert "no kernel can run scores" in run("--device", "cpu", "--index-cache-dtype", "fp4", status=1)
+    assert "torch indexer" in doctor(*without_kernels)
+    assert "no kernel can run scores" in doctor(*without_kernels, "--strict", status=1)
+    assert not doctor("--arch", "sm120", "--backend", "attend=flashmla", "--json", status=1)["ok"]
+    assert "no kernel can run scores" in doctor("--device", "cpu", "--index-cache-dtype", "fp4", status=1)
 
 
 @pytest.mark.parametrize(
@@ -111,13 +96,13 @@ def test_exit_codes(run):
         (["--disable", "tritan"], "unknown backend"),
     ],
 )
-def test_bad_input_gets_one_line(run, arguments, cause):
-    [line] = run(*arguments, status=2).splitlines()
+def test_bad_input_gets_one_line(doctor, arguments, cause):
+    [line] = doctor(*arguments, status=2).splitlines()
     assert cause in line
 
 
-def test_a_models_caveats_are_in_the_report(run, model):
-    [warning] = run("--model", save(model, {**SMALL, "index_kpool": 4}), "--device", "cpu", "--json")["warnings"]
+def test_a_models_caveats_are_in_the_report(doctor, model):
+    [warning] = doctor("--model", save(model, {**SMALL, "index_kpool": 4}), "--device", "cpu", "--json")["warnings"]
     assert "pools its keys" in warning
 
 
@@ -127,83 +112,83 @@ def test_help_lists_every_command(capsys):
     assert {*COMMANDS} <= {*capsys.readouterr().out.split()}
 
 
-def test_what_a_library_prints_stays_out_of_the_json(run, monkeypatch):
-    def noisy(*arguments, probe=doctor.probe_without):
+def test_what_a_library_prints_stays_out_of_the_json(doctor, monkeypatch):
+    def noisy(*arguments, probe=command.probe_without):
         print("INFO from Python")
         os.write(1, b"INFO from C\n")
         return probe(*arguments)
 
-    monkeypatch.setattr(doctor, "probe_without", noisy)
-    assert run("--json")["ok"]
+    monkeypatch.setattr(command, "probe_without", noisy)
+    assert doctor("--json")["ok"]
 
 
-def test_a_report_reproduces_elsewhere(run, model, tmp_path, monkeypatch):
+def test_a_report_reproduces_elsewhere(doctor, model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("MLA_DISPATCH_DISABLE", "cuda")
         options = ("--kv-cache-dtype", "fp8", "--page-size", 16, "--deterministic", "--backend", "write=torch")
-        report = run("--arch", "sm100", "--model", model, "--tp", 2, *options, "--json")
+        report = doctor("--arch", "sm100", "--model", model, "--tp", 2, *options, "--json")
     model.unlink()
     file = save(tmp_path / "report.json", report)
-    assert run("--env", file, "--json") == report
-    assert run("--env", file, "--tp", 4, "--json")["question"]["spec"]["num_heads"] == 4
-    bare = run("--env", save(tmp_path / "bare.json", report["environment"]), "--json")
+    assert doctor("--env", file, "--json") == report
+    assert doctor("--env", file, "--tp", 4, "--json")["question"]["spec"]["num_heads"] == 4
+    bare = doctor("--env", save(tmp_path / "bare.json", report["environment"]), "--json")
     assert (bare["environment"], bare["question"]["model"]) == (report["environment"], "deepseek-v3.2")
-    assert "upgrade" in run("--env", save(file, {**report, "version": 2}), status=2)
-    assert "question.spec" in run("--env", save(file, {**report, "question": {"model": "m"}}), status=2)
+    assert "upgrade" in doctor("--env", save(file, {**report, "version": 2}), status=2)
+    assert "question.spec" in doctor("--env", save(file, {**report, "question": {"model": "m"}}), status=2)
 
 
-def test_a_report_carries_its_verdicts_and_tuning(run, tmp_path):
-    report = run("--arch", "sm90", "--disable", "cuda", *NO_VENDORS, "--json")
+def test_a_report_carries_its_verdicts_and_tuning(doctor, tmp_path):
+    report = doctor("--arch", "sm90", "--disable", "cuda", *NO_VENDORS, "--json")
     failure = {"rule": report["ops"]["top_k"][0]["rule"], "module": "triton", "passed": False, "detail": "hung"}
     report["environment"]["verdicts"] = [failure]
     report["tuning"] = {"attend": [[4, "torch-attend"]]}
-    replayed = run("--env", save(tmp_path / "report.json", report), "--json")
+    replayed = doctor("--env", save(tmp_path / "report.json", report), "--json")
     assert (backends(replayed, "top_k"), backends(replayed, "attend")) == (["torch"], ["torch", "triton"])
-    assert set(backends(run("--env", tmp_path / "report.json", "--tp", 2, "--json"), "attend")) == {"triton"}
+    assert set(backends(doctor("--env", tmp_path / "report.json", "--tp", 2, "--json"), "attend")) == {"triton"}
 
 
-def test_stored_tuning_reaches_plan_and_doctor(run, model, device):
+def test_stored_tuning_reaches_plan_and_doctor(doctor, model, device):
     spec = md.ModelSpec.from_config(model)
     problem = md.plan(spec, device=device)._decision.problem
     save_tuning(md.probe(device), problem, {"attend": [(None, "torch-attend")]})
     assert "tuned" in md.plan(spec, device=device).explain()
-    assert run("--model", model, "--json")["ops"]["attend"][0]["tuned"]
+    assert doctor("--model", model, "--json")["ops"]["attend"][0]["tuned"]
 
 
-def test_a_report_from_another_matrix_says_so(run, tmp_path):
+def test_a_report_from_another_matrix_says_so(doctor, tmp_path):
     matrix = tmp_path / "matrix.yaml"
     matrix.write_text(default_path().read_text().replace("torch-write", "own-write"))
-    file = save(tmp_path / "report.json", run("--matrix", matrix, "--json"))
-    assert "another capability matrix" in run("--env", file)
-    assert "another capability matrix" not in run("--env", file, "--matrix", matrix)
+    file = save(tmp_path / "report.json", doctor("--matrix", matrix, "--json"))
+    assert "another capability matrix" in doctor("--env", file)
+    assert "another capability matrix" not in doctor("--env", file, "--matrix", matrix)
 
 
-def test_verify_finds_each_kind_of_failure_and_plan_honours_it(run, model, tmp_path, monkeypatch):
+def test_verify_finds_each_kind_of_failure_and_plan_honours_it(doctor, model, tmp_path, monkeypatch):
     spec, arguments = md.ModelSpec.from_config(model), ("--model", model, "--device", "cpu", "--json")
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path)
-        report = run(*arguments, "--verify", "--timeout", 4, status=1)
+        report = doctor(*arguments, "--verify", "--timeout", 4, status=1)
     details = {outcome["op"]: outcome["detail"] for outcome in report["verify"] if outcome["passed"] is False}
     assert "(Aborted): device-side assert" in details["write"]
     assert "no answer in 4 s" in details["scores"]
     assert "wrong values" in details["top_k"]
     assert details["attend"] == "KeyError: 'undefined symbol'"
 
-    later = run(*arguments, status=1)
+    later = doctor(*arguments, status=1)
     assert [later[key] for key in DECISION_KEYS] == [report[key] for key in DECISION_KEYS]
     with pytest.raises(md.MLADispatchError, match="undefined symbol"):
         md.plan(spec, device="cpu")
 
-    assert [outcome["passed"] for outcome in run(*arguments, "--verify")["verify"]] == [True] * 4
+    assert [outcome["passed"] for outcome in doctor(*arguments, "--verify")["verify"]] == [True] * 4
     assert md.plan(spec, device="cpu").device == torch.device("cpu")
-    assert run(*arguments[:-1]).count("verified here") == 4
-    assert run(*arguments[:-1], "--tp", 2).count("verified here") == 3
+    assert doctor(*arguments[:-1]).count("verified here") == 4
+    assert doctor(*arguments[:-1], "--tp", 2).count("verified here") == 3
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp8", "bf16"])
-def test_every_candidate_on_this_gpu_verifies(run, dtype):
-    report = run("--verify", "--tp", 2, "--kv-cache-dtype", dtype, "--json")
+def test_every_candidate_on_this_gpu_verifies(doctor, dtype):
+    report = doctor("--verify", "--tp", 2, "--kv-cache-dtype", dtype, "--json")
     verified = {outcome["rule"] for outcome in report["verify"] if outcome["passed"]}
     assert verified >= {band["rule"] for bands in report["ops"].values() for band in bands}

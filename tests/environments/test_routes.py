@@ -8,7 +8,7 @@ from mla_dispatch.matrix.options import Options
 from mla_dispatch.probing.cards import suppose
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request, require_served
-from tests.contract.releases import RECORDS
+from tests.contract.releases import LIBRARY_SETS, RECORDS
 from tests.vendors.cases import spec_of
 
 
@@ -20,12 +20,13 @@ def decide(
     forced=None,
     disable=(),
     traits=None,
-    torch="2.13.0",
+    torch=None,
     nvcc="13.0",
     spec=None,
     **options,
 ):
     environment = suppose(md.Environment.from_json((RECORDS / f"{name}.json").read_text()), sm)
+    torch = torch or ("2.11.0" if "sgl-deep-gemm-0.1.3" in LIBRARY_SETS[name] else "2.13.0")
     toolchain = environment.toolchain.model_copy(update={"torch": torch, "nvcc": nvcc})
     options = {"max_tokens": 4096, **options}
     request = Request(spec or spec_of(128), Options.from_arguments(forced, disable, False), dtype, **options)
@@ -33,8 +34,8 @@ def decide(
 
 
 def vendor_for(decision, route):
-    used = {band.candidate.library.module for band in decision.routes[route] if band.rule.backend in VENDORS}
-    return used.pop() if used else None
+    """The one that serves the fewest tokens."""
+    return next((band.candidate.module for band in decision.routes[route] if band.rule.backend in VENDORS), None)
 
 
 def rejection(decision, rule):
@@ -92,7 +93,7 @@ def test_the_vendor_that_runs(sm, name, fp8_scores, fp4_scores, fp8_attend, bf16
     ],
 )
 def test_a_rejection_names_its_cause_and_a_fix(sm, name, rule, reason):
-    found = rejection(decide(name, sm), rule)
+    found = rejection(decide(name, sm, torch="2.13.0"), rule)
     assert reason in found.reason
     assert found.fix.startswith("pip install")
 

@@ -142,7 +142,8 @@ def test_versions_are_compared_as_versions():
 )
 def test_a_library_is_judged_by_what_it_offers(fields, reason):
     entry = rejection(decided(machine(libraries=(TRITON, changed(CUDA, **fields)))), "wide")
-    assert (entry.reason, entry.fix) == (reason, "pip install cuda-bindings")
+    assert entry.reason == reason
+    assert entry.fix == ("pip install cuda-bindings" if fields == {"status": "absent"} else None)
 
 
 def test_no_install_is_advised_where_it_could_not_help():

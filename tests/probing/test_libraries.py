@@ -8,7 +8,8 @@ import torch
 
 from mla_dispatch.matrix.names import BACKENDS
 from mla_dispatch.probing import signatures
-from mla_dispatch.probing.libraries import READ_FROM_SOURCE, probe_libraries
+from mla_dispatch.probing.environment import READ_FROM_SOURCE
+from mla_dispatch.probing.libraries import probe_libraries
 
 PACKAGES = ("deep_gemm", "flash_mla", "flashinfer", "vllm")
 DEEP_GEMM = """

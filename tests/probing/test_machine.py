@@ -231,3 +231,22 @@ def test_spellings_of_an_architecture():
 )
 def test_names_of_gpus(sm, names):
     assert [parse_architecture(name) for name in names] == [sm] * len(names)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [("return knobs.ptxas_blackwell if arch >= 100 else knobs.ptxas", "ptxas"), ("if arch < 90:", "ptxas-blackwell")],
+    ids=["triton 3.6", "triton 3.9"],
+)
+def test_the_ptxas_is_the_one_that_this_triton_runs_on_sm90(monkeypatch, tmp_path, rule, name):
+    for each in ("ptxas", "ptxas-blackwell"):
+        tool(tmp_path / "bin" / each, "release 13.0")
+    (tmp_path / "compiler.py").write_text(f"def get_ptxas(arch: int):\n    {rule}\n")
+    monkeypatch.setattr(compilers, "_triton_tools", lambda: tmp_path / "bin")
+    assert compilers.find_ptxas(90)[0].name == name
+
+
+def test_nvrtc_12_8_is_enough(monkeypatch):
+    for minor, status in ((8, "ok"), (6, "unsupported")):
+        monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda minor=minor: (0, 12, minor))
+        assert md.probe("cpu").copies("cuda")[0].status == status

@@ -1,4 +1,4 @@
-"""The process in which `doctor --verify` launches kernels."""
+"""The process in which the doctor imports libraries and launches kernels."""
 
 import faulthandler
 import resource
@@ -37,10 +37,10 @@ def serve(descriptor: int, seconds: int) -> None:
     with Connection(descriptor) as parent, suppress(EOFError):
         parent.send("ready")
         while True:
-            job = parent.recv()
+            task = parent.recv()
             # If the parent is killed, a hung kernel must not hold the GPU for good.
             faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
-            parent.send(examine(job))
+            parent.send(task())
             faulthandler.cancel_dump_traceback_later()
 
 

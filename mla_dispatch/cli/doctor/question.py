@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from mla_dispatch.cli.arguments import DEFAULT_MODEL
-from mla_dispatch.errors import ConfigError
+from mla_dispatch.cli.arguments import DEFAULT_MODEL, config_source
+from mla_dispatch.errors import ConfigError, printable
 from mla_dispatch.facts import Scales
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.model_config import heads_per_rank
@@ -19,7 +19,7 @@ from mla_dispatch.runtime.planner import Request
 from mla_dispatch.spec import ModelSpec
 
 SHAPE_OPTIONS = ("kv_cache_dtype", "index_cache_dtype", "page_size", "deterministic")
-PLAIN_OPTIONS = (*SHAPE_OPTIONS, "max_tokens", "max_context", "strict", "scales")
+PLAIN_OPTIONS = (*SHAPE_OPTIONS, "max_tokens", "max_context", "strict", "scales", "memory")
 
 
 class Question(Record, PlanOptions):  # type: ignore[misc]  # mypy does not see that Record is frozen too
@@ -32,6 +32,7 @@ class Question(Record, PlanOptions):  # type: ignore[misc]  # mypy does not see 
     scales: Scales = "pow2"
     backends: dict[str, str] = Field(default_factory=dict)
     disabled: dict[str, str] = Field(default_factory=dict)  # backend -> what disabled it
+    memory: PositiveInt | None = None  # bytes for one rank's cache
     caveats: tuple[str, ...] = ()  # what the model does that mla-dispatch does not
 
     @property
@@ -58,7 +59,7 @@ def ask(args: argparse.Namespace, recorded: Question | None = None) -> Question:
     else:
         model = DEFAULT_MODEL if args.model is None else args.model
         with warnings.catch_warnings(record=True, action="always") as caught:
-            spec = ModelSpec.from_config(model, tp)
+            spec = ModelSpec.from_config(config_source(model), tp)
         fields["caveats"] = tuple(str(warning.message) for warning in caught)
     options = Options.from_arguments(_forced(args.backend or ()), ",".join(args.disable or ()))
     disabled = {name: origin.replace("disable=", "--disable") for name, origin in options.disabled.items()}
@@ -66,7 +67,7 @@ def ask(args: argparse.Namespace, recorded: Question | None = None) -> Question:
         "backends": {**fields.get("backends", {}), **options.forced},
         "disabled": {**disabled, **fields.get("disabled", {})},
     }
-    return Question.model_validate(fields | {"model": model, "tp": tp, "spec": spec})
+    return Question.model_validate(fields | {"model": printable(model), "tp": tp, "spec": spec})
 
 
 def _shard_again(recorded: Question, tp: int) -> ModelSpec:

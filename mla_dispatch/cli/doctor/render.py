@@ -7,11 +7,11 @@ from rich.table import Table
 from rich.text import Text
 
 from mla_dispatch.cli.doctor.report import Report
+from mla_dispatch.errors import printable
 from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.explain import chosen_kernels
 from mla_dispatch.matrix.names import LAST_RESORT
-from mla_dispatch.probing.environment import Environment, Gpu, Library
-from mla_dispatch.probing.libraries import READ_FROM_SOURCE
+from mla_dispatch.probing.environment import READ_FROM_SOURCE, SUPPOSED, Environment, Gpu, Library
 
 Row = tuple[str | Text, ...]
 
@@ -26,7 +26,7 @@ CHECKED = {
 OUTCOMES = {True: Text("passed", "green"), False: Text("failed", "red"), None: Text("unknown", "yellow")}
 
 
-def print_report(report: Report) -> None:
+def print_report(report: Report, verbose: bool) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:  # in a file or a pipe, a reason stays on one line where grep can find it
         console.width = UNWRAPPED
@@ -36,12 +36,17 @@ def print_report(report: Report) -> None:
     _section(console, "Libraries", _libraries(report))
     _section(console, "Plan", _plan(report))
     _section(console, "Kernels", _kernels(report))
-    _section(console, "Passed over", _passed_over(report))
+    _section(console, "Passed over", _passed_over(report, verbose))
     _section(console, "Against the reference", ((o.rule, OUTCOMES[o.passed], o.detail) for o in report.outcomes or ()))
     _fixes(report, console)
     for warning in report.warnings:
-        console.print(Text.assemble(("Warning: ", "bold yellow"), warning), soft_wrap=True)
-    console.print(_conclusion(report), soft_wrap=True)
+        console.print(Text.assemble(("Warning: ", "bold yellow"), printable(warning)), soft_wrap=True)
+    console.print(_shown(_conclusion(report)), soft_wrap=True)
+
+
+def _shown(cell: str | Text) -> Text:
+    text = str(cell)
+    return cell if isinstance(cell, Text) and text.isprintable() else Text(printable(text))
 
 
 def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
@@ -54,7 +59,7 @@ def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
     table.add_column(overflow="fold")
     above = None
     for first, *rest in rows:
-        table.add_row("" if first == above else first, *rest)
+        table.add_row(*map(_shown, ("" if first == above else first, *rest)))
         above = first
     console.print(title, style="bold")
     for segments in console.render_lines(table, console.options.update_width(console.width - 2), pad=False):
@@ -66,21 +71,23 @@ def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
 
 def _machine(environment: Environment) -> Iterator[Row]:
     tools, gpu = environment.toolchain, environment.gpu
-    yield "device", _gpu(gpu) if gpu else "CPU"
-    for other in environment.gpus:
-        if gpu and other.index != gpu.index:
-            yield "other GPUs", Text(_gpu(other), "dim" if other.sm == gpu.sm else "yellow")
-    yield "driver", f"{tools.driver}, runs CUDA up to {tools.driver_cuda}" if tools.driver else "none found"
+    yield "device", _gpu(gpu, environment.supposed) if gpu else "CPU"
+    others = [other for other in environment.gpus if gpu and other.index != gpu.index]
+    alike = [other for other in others if gpu and (other.name, other.sm_count) == (gpu.name, gpu.sm_count)]
+    if alike:
+        yield "other GPUs", Text(f"{len(alike)} more of the same", "dim")
+    yield from (("other GPUs", Text(_gpu(other), "yellow")) for other in others if other not in alike)
     built_for = f"built for CUDA {tools.torch_cuda}" if tools.torch_cuda else "built without CUDA"
-    if environment.supposed:
+    if environment.supposed and "+cpu" in (tools.torch or ""):
         built_for = f"as if {built_for}"
     yield "torch", f"{tools.torch}, {built_for}, on Python {tools.python}"
-    yield "nvcc", tools.nvcc or "none found"
-    yield "ptxas", f"{tools.ptxas} (Triton's)" if tools.ptxas else "none found"
+    driver = tools.driver and f"{tools.driver} (runs CUDA up to {tools.driver_cuda})"
+    found = {"driver": driver, "nvcc": tools.nvcc, "Triton's ptxas": tools.ptxas}
+    yield "tools", ", ".join(f"{name} {version or 'not found'}" for name, version in found.items())
 
 
-def _gpu(gpu: Gpu) -> str:
-    parts = [f"cuda:{gpu.index} {gpu.name}", f"SM{gpu.sm}", f"{gpu.sm_count} SMs"]
+def _gpu(gpu: Gpu, supposed: bool = False) -> str:
+    parts = [f"cuda:{gpu.index} {gpu.name}", f"SM{gpu.real_sm}", *[f"{gpu.sm_count} SMs"] * (not supposed)]
     if gpu.memory:
         parts.append(f"{gpu.memory / 2**30:.0f} GiB")
     parts.append(f"{gpu.shared_memory // 1024} KiB shared")
@@ -92,10 +99,13 @@ def _gpu(gpu: Gpu) -> str:
 
 
 def _libraries(report: Report) -> Iterator[Row]:
-    for library in report.decision.environment.libraries:
+    environment = report.decision.environment
+    for library in environment.libraries:
         yield library.backend, Text(library.status, STATUS_STYLES[library.status]), _build(library)
     for backend, origin in report.question.disabled.items():
         yield backend, Text("disabled", "yellow"), f"by {origin}"
+    for engine in environment.engines:
+        yield engine, "engine", f"{environment.installed[engine]} pins its libraries, so no install is advised"
     if report.vllm:
         yield "vllm", "plugin", report.vllm
 
@@ -103,6 +113,8 @@ def _libraries(report: Report) -> Iterator[Row]:
 def _build(library: Library) -> str:
     if library.status == "absent":
         return ""
+    if SUPPOSED in library.features:
+        return "supposed, as a CUDA build of torch brings it"
     name = " ".join(filter(None, (library.distribution, library.version, f"({library.module})")))
     if READ_FROM_SOURCE in library.features:
         return f"{name}, read from its source and not loaded"
@@ -135,11 +147,15 @@ def _kernels(report: Report) -> Iterator[Row]:
         yield op, "", Text("none", "bold red"), ""
 
 
-def _passed_over(report: Report) -> Iterator[Row]:
-    """What could be fixed stands out from what is only another GPU's rule, or a slower one."""
-    for entry in report.decision.rejected:
+def _passed_over(report: Report, verbose: bool) -> Iterator[Row]:
+    """What could be fixed stands out from the rest."""
+    rejected = report.decision.rejected
+    shown = [entry for entry in rejected if verbose or not entry.routine]
+    for entry in shown:
         style = "yellow" if entry.fix else "" if entry.op in report.decision.unserved else "dim"
         yield entry.op, Text(entry.rule, style), Text(entry.reason, style)
+    if hidden := len(rejected) - len(shown):
+        yield "", Text(f"{hidden} more", "dim"), Text("slower, or for other devices; --verbose lists them", "dim")
 
 
 def _fixes(report: Report, console: Console) -> None:
@@ -150,7 +166,9 @@ def _fixes(report: Report, console: Console) -> None:
     if rules:
         console.print("For more candidates", style="bold")
         for fix, names in rules.items():  # never wrapped, so that a command can be copied
-            console.print(Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim")), soft_wrap=True)
+            console.print(
+                _shown(Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim"))), soft_wrap=True
+            )
         console.print()
 
 
@@ -161,6 +179,8 @@ def _conclusion(report: Report) -> Text:
         return Text.assemble(("Not ready: ", "bold red"), "; ".join(faults), ".", fallback)
     where = f"SM{decision.sm}" if decision.sm else "the CPU"
     text = Text.assemble(("Ready: ", "bold green"), f"every op has a kernel on {where}.")
+    if fatal := dict.fromkeys(library.backend for library in report.fatal_libraries):
+        text.append(f" First set MLA_DISPATCH_DISABLE={','.join(fatal)}.", "bold yellow")
     verified = all(report.is_verified(ROUTES[route][0], band.candidate) for route, _, band in chosen_kernels(decision))
     if decision.sm and not verified:
         elsewhere = report.recording or decision.environment.supposed

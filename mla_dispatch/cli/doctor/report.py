@@ -1,47 +1,22 @@
-"""The doctor's findings, as JSON and back."""
+"""The doctor's findings, and their JSON."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
-
-from pydantic import ConfigDict, Field, PositiveInt
 
 from mla_dispatch import __version__
 from mla_dispatch.cli.doctor.question import Question
-from mla_dispatch.cli.doctor.verify import Outcome
-from mla_dispatch.documents import read_object
+from mla_dispatch.cli.doctor.recording import REPORT_VERSION, Recording
+from mla_dispatch.cli.doctor.verify import MAX_ERROR, Outcome
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.explain import describe_routing
 from mla_dispatch.matrix.loading import load_matrix
-from mla_dispatch.probing.environment import Environment, Record, require_version
+from mla_dispatch.matrix.names import LAST_RESORT
+from mla_dispatch.probing.environment import FATAL_ON_IMPORT, Library
 from mla_dispatch.runtime.planner import Request, tuning_for
 from mla_dispatch.runtime.trial import shape_of
-
-REPORT_VERSION = 1
-
-
-class Recording(Record):
-    """What went into a report's decision. A bare environment has none of the rest."""
-
-    model_config = ConfigDict(frozen=True, extra="ignore")
-
-    environment: Environment
-    question: Question | None = None
-    tuning: dict[str, list[tuple[PositiveInt | None, str]]] = Field(default_factory=dict)
-    vllm: str | None = None
-    mla_dispatch: str | None = None
-    matrix_digest: str | None = None
-
-
-def read_recording(path: Path) -> Recording:
-    document = read_object(path, "Record one with `mla-dispatch doctor --json`")
-    require_version(document, REPORT_VERSION, str(path))
-    environment = Environment.from_document(document, str(path))
-    rest = document if "environment" in document else {}
-    return Recording.parse({**rest, "environment": environment}, str(path))
 
 
 @dataclass(frozen=True)
@@ -64,10 +39,16 @@ class Report:
         faults = [f"no kernel can run {op}" for op in decision.unserved]
         if self.question.strict and decision.environment.gpu is None:
             faults.append("--strict needs a GPU, and the device is the CPU")
+        if self.question.strict or self.outcomes is not None:
+            faults += [f"{library.module} does not survive its import" for library in self.fatal_libraries]
         for outcome in self.outcomes or ():
             if not outcome.passed:
                 faults.append(f"{outcome.rule} {'could not be verified' if outcome.passed is None else 'failed'}")
         return faults
+
+    @property
+    def fatal_libraries(self) -> list[Library]:
+        return [library for library in self.decision.environment.libraries if FATAL_ON_IMPORT in library.features]
 
     @property
     def warnings(self) -> list[str]:
@@ -99,8 +80,14 @@ class Report:
         decision, recording = self.decision, self.recording
         yield from describe_routing(decision)
         yield from self.question.caveats
-        if decision.environment.gpu and decision.falls_back("scores"):
-            yield "scores runs on the torch indexer, which is many times slower and turns CUDA graphs off"
+        yield from _kernel_warnings(decision)
+        for library in self.fatal_libraries:
+            yield (
+                f"{library.module} crashes or hangs on import, and would do so in md.plan. "
+                f"Reinstall it, or set MLA_DISPATCH_DISABLE={library.backend} (here, --disable {library.backend})"
+            )
+        if recording and recording.unknown_keys:
+            yield f"the report has keys that this release ignores: {', '.join(recording.unknown_keys[:10])}"
         if recording and recording.matrix_digest not in (None, self._matrix_digest()):
             yield (
                 f"the report was made with another capability matrix (by mla-dispatch {recording.mla_dispatch}), "
@@ -116,3 +103,20 @@ class Report:
 
     def _matrix_digest(self) -> str:
         return load_matrix(self.request.matrix).digest
+
+
+def _kernel_warnings(decision: Decision) -> Iterator[str]:
+    if decision.environment.gpu is None:
+        return
+    if decision.falls_back("scores"):
+        yield "scores runs on the torch indexer, which is many times slower and turns CUDA graphs off"
+    if decision.falls_back("attend"):
+        yield "attend falls back to torch, which is many times slower than any attention kernel"
+    for rule in (band.rule for band in decision.routes.get("attend", ())):
+        if rule.tolerance and rule.tolerance > MAX_ERROR:
+            exact = next((c.rule.backend for c in decision.candidates["attend"] if not c.rule.tolerance), LAST_RESORT)
+            yield (
+                f"attend on {rule.id} may be {rule.tolerance:.0%} off, where our kernels stay within {MAX_ERROR:.1%}. "
+                f"{rule.why.strip()} To avoid that: backends={{'attend': '{exact}'}} (here, --backend attend={exact}), "
+                f"or MLA_DISPATCH_DISABLE={rule.backend}"
+            )

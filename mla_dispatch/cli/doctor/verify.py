@@ -2,24 +2,27 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from mla_dispatch.cli.doctor.child import Job
-from mla_dispatch.cli.doctor.supervisor import Supervisor
+from mla_dispatch.cli.doctor.child import Answer, Job, examine
+from mla_dispatch.cli.doctor.supervisor import Lost, Supervisor
+from mla_dispatch.errors import printable
 from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.ops.samples import Call
 from mla_dispatch.probing.environment import Environment, Verdict
 from mla_dispatch.probing.verdicts import store_verdict
-from mla_dispatch.problem import CacheTraits
+from mla_dispatch.problem import CacheTraits, Problem
 from mla_dispatch.runtime.planner import Request, decide_request
 from mla_dispatch.runtime.trial import GLUE_BACKEND, PREFILL_TOKENS, nearest_call, shape_of
 
 GPU_TOKENS = (4, PREFILL_TOKENS)
 CPU_TOKENS = (4,)
+LONG_ROW = 100_037  # top_k spreads such a row over a cluster
 MAX_ERROR = 5e-3
 
 
@@ -41,7 +44,7 @@ def verify_candidates(
     """Decides again after each kernel, since a failure may make another copy of its library a candidate."""
     outcomes: list[Outcome] = []
     fresh: list[Verdict] = []
-    with _progress() as progress, Supervisor(seconds) as supervisor:
+    with _progress() as progress, Supervisor(seconds, "--timeout") as supervisor:
         task = progress.add_task("")
         while True:
             decision = decide_request(request, environment.with_verdicts(*fresh), traits)
@@ -53,8 +56,8 @@ def verify_candidates(
                 break
             job, started = waiting[0], time.monotonic()
             rule, module, op = job.candidate.rule, job.candidate.module, ROUTES[job.calls[0].route][0]
-            progress.update(task, description=rule.id, completed=len(done), total=len(done) + len(waiting))
-            passed, detail = supervisor.run(job)
+            progress.update(task, description=printable(rule.id), completed=len(done), total=len(done) + len(waiting))
+            passed, detail = _run(supervisor, job)
             not_stored = None
             if passed is not None:
                 shape = shape_of(op, decision.problem)
@@ -64,7 +67,7 @@ def verify_candidates(
             outcomes.append(Outcome(op, rule.backend, rule.id, module, passed, detail, elapsed, not_stored))
             if not progress.console.is_terminal:  # a log gets lines, not a bar
                 progress.console.print(
-                    f"[{len(outcomes)}/{len(done) + len(waiting)}] {rule.id}: {detail}", soft_wrap=True
+                    printable(f"[{len(outcomes)}/{len(done) + len(waiting)}] {rule.id}: {detail}"), soft_wrap=True
                 )
 
     replaced = [(verdict.rule, verdict.module, verdict.shape) for verdict in fresh]
@@ -72,13 +75,21 @@ def verify_candidates(
     return environment.with_verdicts(*kept, *fresh), tuple(outcomes)
 
 
+def _run(supervisor: Supervisor, job: Job) -> Answer:
+    answer = supervisor.run(partial(examine, job))
+    if isinstance(answer, Lost):
+        return Answer(False if answer.blamed else None, answer.detail)
+    if not answer.passed:  # its CUDA context may be dead
+        supervisor.dismiss()
+    return answer
+
+
 def _jobs(decision: Decision, device: torch.device) -> list[Job]:
     calls: dict[str, dict[Call, None]] = {}
     candidates: dict[str, Candidate] = {}
-    context = 2 * decision.problem.spec.topk + 37  # so that top_k has a choice, and the last page is partly filled
     for route, able in decision.candidates.items():
         for candidate in able:
-            for tokens in GPU_TOKENS if device.type == "cuda" else CPU_TOKENS:
+            for tokens, context in _sizes(decision.problem, ROUTES[route][0], device):
                 if call := nearest_call(decision.problem, candidate, route, tokens, context):
                     candidates[candidate.rule.id] = candidate
                     calls.setdefault(candidate.rule.id, {})[call] = None
@@ -86,6 +97,14 @@ def _jobs(decision: Decision, device: torch.device) -> list[Job]:
         Job(decision, c, device, tuple(calls[rule]), c.rule.tolerance or MAX_ERROR) for rule, c in candidates.items()
     ]
     return sorted(jobs, key=lambda job: job.candidate.rule.backend != GLUE_BACKEND)
+
+
+def _sizes(problem: Problem, op: str, device: torch.device) -> list[tuple[int, int]]:
+    """Token counts, each with a context."""
+    context = 2 * problem.spec.topk + 37  # so that top_k has a choice, and the last page is partly filled
+    if device.type != "cuda":
+        return [(tokens, context) for tokens in CPU_TOKENS]
+    return [(tokens, context) for tokens in GPU_TOKENS] + [(1, LONG_ROW)] * (op not in ("write", "attend"))
 
 
 def _progress() -> Progress:

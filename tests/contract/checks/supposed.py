@@ -15,6 +15,8 @@ SM_COUNT = 132
 
 def plan_on(op, backend, dtype="fp8", *, page_size=64, max_tokens=2048, index_cache_dtype="fp8", **spec):
     environment = suppose(md.probe("cpu"), SM)
+    # No extension runs here, so it does not matter which torch a build was made for.
+    environment = environment.model_copy(update={"toolchain": environment.toolchain.model_copy(update={"torch": None})})
     return md.plan(
         spec_of(**spec),
         dtype,
