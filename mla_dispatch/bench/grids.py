@@ -16,6 +16,7 @@ WIDE: Grid = {"width": (TABLE_WIDTH,)}
 BATCHES: Grid = {"requests": (1, 8, 64), "context": (8 * K, 32 * K, 128 * K), **WIDE}
 MIXED: Grid = {"lengths": ("mixed",), "requests": (8, 64), "context": (128 * K,), **WIDE}
 PROMPT: Grid = {"tokens": (4 * K,), "context": (32 * K,)}
+V4_TOKENS = (1, 8, 32, 128, 256)
 E4M3: Grid = {"query": ("e4m3",)}
 
 GRIDS: dict[str, list[Grid]] = {
@@ -43,6 +44,11 @@ GRIDS: dict[str, list[Grid]] = {
         {"op": ("select",), **E4M3, "tokens": (4 * K,), "context": (4 * K,), "width": (M,)},
         {"op": ("top_k",), "lengths": ("one-long",), "requests": (256,), "context": (M,)},
     ],
+    "v4_attend": [
+        {"topk": (512, 1024), "heads": (8, 16, 64), "tokens": V4_TOKENS},
+        {"topk": (1024,), "heads": (128,), "tokens": V4_TOKENS},
+    ],
+    "v4_step": [{**E4M3, "topk": (512,), "heads": (8, 16), **BATCHES}],
     "dispatch": [{"op": ("write", "scores", "top_k", "attend"), "requests": (1,), "context": (8 * K,)}],
     "host": [{"op": ("store", "load"), "layers": (61,), "context": (8 * K, 32 * K)}],
 }

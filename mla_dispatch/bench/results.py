@@ -30,6 +30,8 @@ COLUMN_AXES = {
     "step": BATCH_AXES,
     "prefill": ("tokens", "context"),
     "lengths": ("op", "context"),
+    "v4_attend": ("tokens",),
+    "v4_step": BATCH_AXES,
     "dispatch": ("op",),
     "host": ("op", "context"),
 }

@@ -1,17 +1,21 @@
 """Measures cells: finds each one's contenders, times them and checks their answers."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 
 from mla_dispatch.bench.contender import Contender
 from mla_dispatch.bench.peers import Peers
+from mla_dispatch.bench.peers.libraries import HOPPER
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell, Kind, Measurement, Result
 from mla_dispatch.bench.timing import Call, Timer, Timing
@@ -23,6 +27,7 @@ from mla_dispatch.matrix.names import BACKENDS, LAST_RESORT, VENDORS
 from mla_dispatch.matrix.obstacles import unmet
 from mla_dispatch.ops.binding import Kernel
 from mla_dispatch.ops.workspace import Workspace
+from mla_dispatch.probing.cards import ROUTE_AS
 from mla_dispatch.probing.environment import Environment
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime import planner
@@ -36,13 +41,19 @@ class Variant:
     """How a plan differs from the default one."""
 
     disable: tuple[str, ...] = ()
+    batch_invariant: bool = False
+    card: int | None = None  # whose kernels an SM90 is to run
 
 
 DEFAULT, ALONE = Variant(), Variant(VENDORS)
 STEP_PLANS = {
+    "plan-invariant": Variant(VENDORS, batch_invariant=True),
+    **{f"plan-as-sm{card}": Variant(VENDORS, card=card) for card in (80, 89, 120)},
     "plan-triton": Variant((*VENDORS, "cuda")),
     "plan-torch": Variant(tuple(backend for backend in BACKENDS if backend != LAST_RESORT)),
 }
+V4: dict[str, Any] = {"kv_lora_rank": 448, "value_dim": 512, "sinks": True, "window": 128, "index_ratio": 4}
+SPEC_AXES = {"heads": "num_heads", "index_heads": "index_heads", "topk": "topk"}
 TORCH_STEP = (8, 32768)  # the requests and context at which the torch step is always timed
 
 
@@ -121,10 +132,10 @@ class Runner:
 
     def _request_for(self, cell: Cell) -> Request:
         base = self._request
-        heads = cell.size("heads", base.spec.num_heads), cell.size("index_heads", base.spec.index_heads)
+        sizes = {field: cell.size(axis) for axis, field in SPEC_AXES.items() if axis in cell.shape}
         return replace(
             base,
-            spec=replace(base.spec, num_heads=heads[0], index_heads=heads[1]),
+            spec=replace(base.spec, **sizes | (V4 if cell.suite.startswith("v4_") else {})),
             kv_cache_dtype=str(cell.shape.get("cache", base.kv_cache_dtype)),
             max_tokens=max(base.max_tokens, cell.size("requests") * cell.new_tokens),
             max_context=max(base.max_context, cell.width),
@@ -155,10 +166,11 @@ class Runner:
         yield from (planned(name, "baseline", through) for name, through in work.baselines().items())
         if _uses_vendors(decision) and cell.op in ("select", "step"):
             yield planned("plan-no-vendors", "plan", work.through_plan, ALONE)
-        if cell.op == "step":
+        if cell.suite == "step":
+            on_hopper = self._environment.gpu is not None and self._environment.gpu.sm == HOPPER
             with_torch = self._settings.torch or (work.requests, cell.size("context")) == TORCH_STEP
             for name, variant in STEP_PLANS.items():
-                if name != "plan-torch" or with_torch:
+                if with_torch if name == "plan-torch" else on_hopper or not variant.card:
                     yield planned(name, "plan", work.through_plan, variant)
 
     def _rules(self, work: OpWorkload, decision: Decision) -> Iterator[Contender]:
@@ -176,15 +188,14 @@ class Runner:
 
     def _plan(self, problem: Problem, variant: Variant) -> Plan:
         if (problem, variant) not in self._plans:
-            self._plans[problem, variant] = planner.plan(
-                problem.spec,
-                problem.cache_format,
-                device=self._device,
-                page_size=problem.page_size,
-                max_tokens=problem.max_tokens,
-                max_context=problem.max_context,
-                disable=(*variant.disable, *self._request.options.disabled),
-            )
+            with mock.patch.dict(os.environ, {ROUTE_AS: f"sm{variant.card}"} if variant.card else {}):
+                self._plans[problem, variant] = planner.plan(
+                    problem.spec,
+                    problem.cache_format,
+                    device=self._device,
+                    disable=(*variant.disable, *self._request.options.disabled),
+                    **problem.plan_options() | {"batch_invariant": variant.batch_invariant},
+                )
         return self._plans[problem, variant]
 
     def _attempt(self, cell: Cell, work: Workload, contender: Contender) -> Measurement:

@@ -11,7 +11,7 @@ from mla_dispatch.bench.peers import Peers
 from mla_dispatch.bench.peers.libraries import Libraries
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
-from mla_dispatch.bench.runner import Settings
+from mla_dispatch.bench.runner import V4, Settings
 from mla_dispatch.bench.workloads import WORKLOADS
 from mla_dispatch.problem import Problem
 from tests.bench.samples import report
@@ -46,9 +46,13 @@ def slots(scores, lengths, table, page_size):
     return found.masked_fill(picks < 0, -1).int()
 
 
-def decode(q, kv, table, lengths, value_dim, schedule, *, softmax_scale, is_fp8_kvcache, indices):
+def decode(
+    q, kv, table, lengths, value_dim, schedule, *, softmax_scale, is_fp8_kvcache, indices, attn_sink=None, **extra
+):
     assert q.shape[2] % 64 == 0
-    return reference.attend(kv[:, :, 0], q[:, 0], indices[:, 0], softmax_scale)[0][:, None], None
+    second = (extra["extra_k_cache"][:, :, 0], extra["extra_indices_in_kvcache"][:, 0]) if extra else None
+    given = kv[:, :, 0], q[:, 0], indices[:, 0], softmax_scale, q.shape[-1] - 64
+    return reference.attend(*given, value_dim=value_dim, sink=attn_sink, window=second)[0][:, None], None
 
 
 VENDOR = SimpleNamespace(
@@ -80,7 +84,8 @@ def _installed(monkeypatch):
 
 
 def peers_of(suite, shape, skip=()):
-    cell, problem = Cell(suite=suite, shape=shape), Problem(md.ModelSpec(4, 4, TOPK, 0.1), "fp8_ds_mla")
+    geometry, cache_format = (V4, "fp8_v4") if suite.startswith("v4") else ({}, "fp8_ds_mla")
+    cell, problem = Cell(suite=suite, shape=shape), Problem(md.ModelSpec(4, 4, TOPK, 0.1, **geometry), cache_format)
     work = WORKLOADS[cell.op](cell, problem, Pools(torch.device("cpu"), small=True))
     return work, list(Peers(report().environment, (), Settings(skip=skip).skips).of(work))
 
@@ -96,6 +101,7 @@ PROMPT = {"tokens": 70, "context": 100, "width": 512}
         ("top_k", {**BATCH, "lengths": "mixed"}, ["sglang", "deepselect"]),
         ("select", {**BATCH, "next_n": 3}, ["vendors:sglang", "vendors:deepselect"]),
         ("step", {**BATCH, "lengths": "mixed"}, ["vendors:sglang+flashmla", "vendors:deepselect+flashmla"]),
+        ("v4_step", BATCH, ["vendors:sglang+flashmla", "vendors:deepselect+flashmla"]),
         ("drafts", {"requests": 2, "next_n": 4, "shared": 80}, ["flashmla"]),
         ("prefill", {"op": "select", **PROMPT}, ["vendors:sglang", "vendors:deepselect"]),
         ("prefill", {"op": "attend", **PROMPT}, ["flashmla", "flashmla-bf16", "sglang-triton"]),

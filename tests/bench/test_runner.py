@@ -67,6 +67,12 @@ def test_a_wrong_kernel_gets_no_time(monkeypatch, device, suite, op):
     assert result.faults
 
 
+@pytest.mark.parametrize("lost", [{"sink": None}, {"window_kv": None, "window_slots": None}])
+def test_v4_attention_without_its_sink_or_window_is_wrong(monkeypatch, device, lost):
+    sabotage(monkeypatch, "attend", lambda kernel, args: kernel(replace(args, **lost)))
+    assert [entry.status for entry in measure(device, "v4_attend", {"tokens": 2}).measurements] == ["wrong"]
+
+
 def test_a_kernel_that_raises_is_recorded(monkeypatch, device):
     sabotage(monkeypatch, "top_k", lambda kernel, args: 1 // 0)
     (entry,) = measure(device, "top_k").measurements

@@ -44,14 +44,20 @@ def attenders(libraries: Libraries, work: Attend) -> Iterator[Part]:
 
 
 def _flashmla_decode(libraries: Libraries, work: Attend) -> BareKernel:
-    library, spec, kv = libraries.load("flashmla"), work.spec, [kv.unsqueeze(2) for kv in work.kv]
-    decode = _with_legacy_kernels(library.flash_mla_with_kvcache)
+    library, spec = libraries.load("flashmla"), work.spec
     queries, schedule = _padded_queries(work), library.get_mla_metadata()[0]  # its first call fills the schedule
+    options: dict[str, Any] = {"softmax_scale": spec.softmax_scale, "is_fp8_kvcache": True}
+    if work.sink is not None:
+        options["attn_sink"] = torch.nn.functional.pad(work.sink, (0, -spec.num_heads % FLASHMLA_HEADS))
+    decode = partial(_with_legacy_kernels(library.flash_mla_with_kvcache), **options)
 
     def attend(number: int, slots: Tensor) -> Tensor:
-        arguments = (queries[number][:, None], kv[number], None, None, spec.kv_lora_rank, schedule)
-        out, _ = decode(*arguments, softmax_scale=spec.softmax_scale, is_fp8_kvcache=True, indices=slots[:, None])
-        return out[:, 0]
+        kv, extra = work.kv[number], {}
+        if window := work.windows[number]:  # it takes the window first
+            extra = {"extra_k_cache": kv.unsqueeze(2), "extra_indices_in_kvcache": slots[:, None]}
+            kv, slots = window
+        arguments = (queries[number][:, None], kv.unsqueeze(2), None, None, int(spec.value_dim), schedule)
+        return decode(*arguments, indices=slots[:, None], **extra)[0][:, 0]
 
     return attend
 

@@ -17,6 +17,7 @@ from mla_dispatch.ops.binding import Kernel
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.plan import Plan
 
+SINK = 6.0  # near the LSE of the keys, so that a lost sink shows
 SCRAMBLE = 2654435761  # a multiplicative hash, which stands for the position of a slot
 
 
@@ -31,7 +32,10 @@ class Attend(OpWorkload):
             self.pages = self.used_pages
         self.shared = spec.topk * cell.size("shared", 0) // 100  # picks that all of a request's tokens have
         distinct = self.requests * self.shared + self.tokens * (spec.topk - self.shared)
-        rows, widths = min(distinct, self.pages * problem.page_size), spec.head_dim + spec.kv_lora_rank
+        rows, widths = (
+            min(distinct, self.pages * problem.page_size) + self.tokens * spec.window,
+            spec.head_dim + spec.value_dim,
+        )
         self.bytes = rows * problem.row_bytes + self.tokens * (4 * spec.topk + 2 * spec.num_heads * widths)
         self.sets = sets or self._count_sets(self.bytes)
         self.kv = self._layers(pools.kv)
@@ -39,10 +43,17 @@ class Attend(OpWorkload):
         gain = 1.5 / (spec.softmax_scale * math.sqrt(spec.head_dim))
         self.q = [pools.normal(self.tokens, spec.num_heads, spec.head_dim).mul_(gain) for _ in range(self.sets)]
         self.slots = [self._prompt_picks() if self.ragged else self._decode_picks() for _ in range(self.sets)]
-        self.flops = 2 * int((self.slots[0] >= 0).sum()) * spec.num_heads * widths
+        self.flops = 2 * (int((self.slots[0] >= 0).sum()) + self.tokens * spec.window) * spec.num_heads * widths
+        self.sink = pools.normal(spec.num_heads, dtype=torch.float32) + SINK if spec.sinks else None
+        self.windows = [self._window() if spec.window else None for _ in range(self.sets)]
 
     def through_kernel(self, kernel: Kernel) -> Call:
-        return lambda number: kernel(AttendArgs(self.kv[number], self.q[number], self.slots[number]))[:1]
+        def call(number: int) -> Outputs:
+            args = AttendArgs(self.kv[number], self.q[number], self.slots[number], sink=self.sink)
+            args.window_kv, args.window_slots = self.windows[number] or (None, None)
+            return kernel(args)[:1]
+
+        return call
 
     def through_plan(self, plan: Plan) -> Call:
         layers = [plan.wrap_cache(kv, None, scales="pow2") for kv in self.kv]
@@ -50,17 +61,28 @@ class Attend(OpWorkload):
         return lambda number: (plan.attend(layers[number], self.q[number], self.slots[number], **extras[number]),)
 
     def extras(self, plan: Plan) -> list[dict[str, Any]]:
-        return [{} for _ in range(self.sets)]
+        """For each set, the sink and the window as `plan.attend` takes them."""
+        if not self.spec.window:
+            return [{}] * self.sets
+        windows = filter(None, self.windows)
+        return [{"sink": self.sink, "window": (plan.wrap_cache(pool, None), slots)} for pool, slots in windows]
 
     def error(self, outputs: Outputs, number: int) -> float:
         return self.error_on(self.slots[number], outputs[0], number)
 
     def error_on(self, slots: Tensor, out: Tensor, number: int) -> float:
         spec, rows = self.spec, self.sampled
-        expected, _ = reference.attend(
-            self.kv[number], self.q[number][rows], slots[rows], spec.softmax_scale, spec.kv_lora_rank
-        )
+        given = self.kv[number], self.q[number][rows], slots[rows], spec.softmax_scale, spec.kv_lora_rank
+        window = self.windows[number]
+        sampled = window and (window[0], window[1][rows])
+        expected, _ = reference.attend(*given, value_dim=spec.value_dim, sink=self.sink, window=sampled)
         return reference.relative_error(out[rows], expected)
+
+    def _window(self) -> tuple[Tensor, Tensor]:
+        """A pool, and a run of its slots for each token."""
+        pool, width = self.pools.window(self.problem), self.spec.window
+        firsts = torch.randint(pool.shape[:2].numel() - width, (self.tokens, 1), device=self.device)
+        return pool, (firsts + torch.arange(width, device=self.device)).int()
 
     def _decode_picks(self) -> Tensor:
         """Anywhere in the pool. A top-k leaves its picks roughly in order, so shared ones keep theirs."""

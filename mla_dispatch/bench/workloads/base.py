@@ -58,7 +58,7 @@ class Workload(ABC):
         return 1e6 * max(self.bytes / rates.bytes, self.flops / rates.bf16_flops)
 
     def keys_in(self, length: int) -> int:
-        return length
+        return length // self.spec.index_ratio
 
     def pages_for(self, length: int) -> int:
         return max(1, ceil_div(self.keys_in(length), self.problem.page_size))
