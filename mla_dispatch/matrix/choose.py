@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mla_dispatch.facts import OPS, ROUTES, Fact
+from mla_dispatch.facts import OPS, ROUTES, VERSION_1_FEATURES, VERSION_1_FORMATS, Fact
 from mla_dispatch.matrix.decision import Band, Candidate, Decision, Rejection
 from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.matrix.obstacles import Obstacle, assess, shortfalls, unmet
@@ -24,7 +24,8 @@ VENDOR_TITLES = {"flashmla": "FlashMLA", "flashinfer": "FlashInfer", "deepgemm":
 
 def decide(matrix: Matrix, environment: Environment, problem: "Problem", options: Options) -> Decision:
     """Never raises: an op that nothing can serve is listed in `Decision.unserved`."""
-    facts, sm = problem.facts(), environment.gpu.sm if environment.gpu else None
+    facts = problem.facts() | {"batch_invariant": problem.batch_invariant}
+    sm = environment.gpu.sm if environment.gpu else None
     routes: dict[str, tuple[Band, ...]] = {}
     candidates: dict[str, tuple[Candidate, ...]] = {}
     rejected = []
@@ -39,13 +40,19 @@ def decide(matrix: Matrix, environment: Environment, problem: "Problem", options
             continue
         rules, choices = matrix.rules(op), matrix.choices(op, sm)
         always = frozenset.intersection(*(features for _, features in work.values()))
-        assessed = [(r, *assess(matrix, op, r, environment, shortfalls(r, facts, always), options)) for r in rules]
+        invariant = "batch_invariant" in always
+        if invariant:  # two kernels would round differently, so nothing about the call may choose between them
+            choices = tuple(choice for choice in choices if not choice.when.keys() & {"tokens", "batch"})
+        assessed = [
+            (r, *assess(matrix, op, r, environment, shortfalls(r, facts, always) + _gaps(r) * invariant, options))
+            for r in rules
+        ]
         able = {rule.id: Candidate(rule, library) for rule, library, obstacles in assessed if not obstacles}
         in_order = [able[name] for name in dict.fromkeys(choice.kernel for choice in choices) if name in able]
         calls: list[Call] = []
         for route, (known, features) in work.items():
             candidates[route] = tuple(c for c in in_order if not shortfalls(c.rule, known, features))
-            tuned = options.tuning.get(route, ())
+            tuned = () if invariant else options.tuning.get(route, ())
             ends = _band_ends(rules, choices, problem.max_tokens, tuned)
             routes[route] = _merged([_choose(choices, candidates[route], known, end, tuned) for end in ends])
             calls += [({**known, "tokens": end}, features) for end in ends]
@@ -57,9 +64,18 @@ def decide(matrix: Matrix, environment: Environment, problem: "Problem", options
                 reason = "; ".join(obstacle.reason for obstacle in found)
                 fix = next((obstacle.fix for obstacle in found if obstacle.fix), None)
                 rejected.append(Rejection(op, rule.backend, rule.id, reason, fix, any(o.routine for o in found)))
-        if not served and (note := _who_could_serve(op, rules, facts, options.forced.get(op))):
-            notes[op] = note
+        if not served:
+            note = _beyond_version_1(problem, op) if matrix.version == 1 else None
+            if note := note or _who_could_serve(op, rules, facts, options.forced.get(op)):
+                notes[op] = note
     return Decision(environment, problem, routes, candidates, tuple(rejected), notes)
+
+
+def _gaps(rule: Rule) -> list[str]:
+    """Why a kernel cannot be the only one. Candidate blocks, scored alike in any batch, may have their own."""
+    kinds = {*(rule.when["batch"].one_of or ())} - {"candidates"} if "batch" in rule.when else set()
+    partial = "tokens" in rule.when or 0 < len(kinds) < len({"decode", "speculative", "ragged"})
+    return ["takes only some calls, and batch_invariant needs one kernel for all"] * partial
 
 
 def _band_ends(rules: Sequence[Rule], choices: Sequence[Choice], max_tokens: int, tuned: Tuned) -> list[int]:
@@ -114,6 +130,14 @@ def _why_unused(rule: Rule, choices: Sequence[Choice], calls: Sequence[Call], ba
     if fewest := min((unmet(when, facts) for when in preferred for facts in possible), key=len, default=()):
         return Obstacle(f"could run, but is the fastest only with {', '.join(fewest)}", routine=True)
     return Obstacle(f"could run, but ranks below {chosen} for this plan", routine=True)
+
+
+def _beyond_version_1(problem: "Problem", op: str) -> str | None:
+    demanded = {name for route in problem.routes if ROUTES[route][0] == op for name in problem.demands(route)}
+    later = sorted(demanded - {*VERSION_1_FEATURES})
+    later += {problem.cache_format} - {*VERSION_1_FORMATS} if op in ("write", "attend") else ()
+    advice = "move your edits into a copy of the shipped one"
+    return f"{op} needs {', '.join(later)}, which a version 1 matrix does not offer; {advice}" if later else None
 
 
 def _who_could_serve(op: str, rules: Sequence[Rule], facts: Facts, forced: str | None) -> str | None:

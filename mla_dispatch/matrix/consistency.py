@@ -33,6 +33,7 @@ CHOICES: Mapping[str, tuple[Fact, ...]] = {
     "scales": get_args(Scales),
     "batch": tuple(dict.fromkeys(batch for _, batch in ROUTES.values())),
     "deterministic": (False, True),
+    "batch_invariant": (False, True),
     "strided_pages": (False, True),
 }
 CPU_BACKENDS = (LAST_RESORT, "triton")

@@ -12,7 +12,7 @@ ARCHITECTURE = re.compile(r"sm(?P<sm>[1-9][0-9]{0,8})(?P<onward>\+?)|other|cpu")
 Positive = Annotated[StrictInt, Field(gt=0)]
 Text = Annotated[StrictStr, Field(min_length=1)]
 Checked = Literal["ran", "compiled", "contract", "unchecked"]
-FactName = Literal[
+Version1Fact = Literal[
     "num_heads",
     "index_heads",
     "topk",
@@ -27,13 +27,17 @@ FactName = Literal[
     "scales",
     "strided_pages",
     "row_bytes",
+    "batch",
+    "tokens",
+]
+FactName = Literal[
+    Version1Fact,
     "value_dim",
     "window",
     "index_page_size",
     "candidate_blocks",
     "candidate_block_size",
-    "batch",
-    "tokens",
+    "batch_invariant",
 ]
 # The formats that each op touches. A kernel must list those that it takes.
 FORMAT_FACTS: dict[str, tuple[FactName, ...]] = {

@@ -1,11 +1,11 @@
 """Version 1 of the matrix: one list of rules for each op, whatever the GPU. It is migrated as it is loaded."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field, StrictBool, StrictInt
 
-from mla_dispatch.facts import FEATURES, VERSION_1_FEATURES, VERSION_1_FORMATS
+from mla_dispatch.facts import CACHE_FORMATS, FEATURES, INDEX_FORMATS, VERSION_1_FEATURES, VERSION_1_FORMATS
 from mla_dispatch.matrix import consistency, schema
 from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.matrix.schema import FORMAT_FACTS, Checked, Choice, Conditions, Matrix, Text
@@ -18,6 +18,12 @@ KERNELS = {
     "top_k": "cuda.top_k triton.top_k torch.top_k",
     "attend": "flashinfer.packed_decode flashinfer.trtllm_decode flashmla.sparse_decode flashmla.sparse_prefill "
     "cuda.attend cuda.attend_wide cuda.attend_slim triton.attend torch.attend",
+}
+LATER_VALUES = {*CACHE_FORMATS, *INDEX_FORMATS, *consistency.CHOICES["batch"]} - {
+    *VERSION_1_FORMATS,
+    "decode",
+    "speculative",
+    "ragged",
 }
 CPU_BACKENDS = {"always": LAST_RESORT, "interpreter": "triton"}
 
@@ -73,6 +79,9 @@ class _BeforeLastResort(Choice):
 
 def inconsistencies(file: File) -> Iterator[Mistake]:
     yield from consistency.in_common_parts(file)
+    table = file.cache_formats
+    named = {table.auto, *table.auto_by_sm.values(), *table.aliases.values(), *table.index_aliases.values()}
+    yield from (Mistake(("cache_formats",), f"{name} needs a version 2 matrix") for name in LATER_VALUES & named)
     yield from consistency.in_ids("ops", {op: [[rule.id] for rule in rules] for op, rules in file.ops.items()}, KERNELS)
     for op in KERNELS:
         for position, rule in enumerate(file.ops.get(op, ())):
@@ -92,14 +101,19 @@ def _in_rule(place: Place, op: str, rule: Rule) -> Iterator[Mistake]:
         yield from consistency.in_sms((*place, "min_sm"), [rule.min_sm])
         if not rule.portable:
             yield Mistake((*place, "min_sm"), "has no effect without `portable: true`")
-    for fact in FORMAT_FACTS.get(op, ()):
-        for name in (fact in rule.when and rule.when[fact].one_of) or ():
-            if name in consistency.CHOICES[fact] and name not in VERSION_1_FORMATS:
-                yield Mistake((*place, "when", fact), f"{name} needs a version 2 matrix")
     yield from consistency.in_needs((*place, "needs"), rule.needs)
-    yield from consistency.in_conditions((*place, "when"), op, rule.when)
+    yield from _in_conditions((*place, "when"), op, rule.when)
     for position, conditions in enumerate(rule.fastest_when):
-        yield from consistency.in_conditions((*place, "fastest_when", position), op, conditions)
+        yield from _in_conditions((*place, "fastest_when", position), op, conditions)
+
+
+def _in_conditions(place: Place, op: str, conditions: Conditions) -> Iterator[Mistake]:
+    yield from consistency.in_conditions(place, op, conditions)
+    for fact, condition in conditions.items():
+        later = (
+            [fact] if fact not in get_args(schema.Version1Fact) else LATER_VALUES.intersection(condition.one_of or ())
+        )
+        yield from (Mistake((*place, fact), f"{name} needs a version 2 matrix") for name in later)
 
 
 def migrate(file: File) -> Matrix:

@@ -122,6 +122,24 @@ def test_a_feature_that_a_kernel_does_not_declare_passes_it_over():
     assert decided(traits=CacheTraits(strided_pages=True)).unserved == ("write", "scores", "attend")
 
 
+def test_a_batch_invariant_plan_has_one_kernel_for_every_call():
+    def invariant(rule, **fields):
+        return changed(rule, features=("deterministic", "batch_invariant"), **fields)
+
+    kernels = {op: tuple(map(invariant, rules)) for op, rules in MATRIX.kernels.items()}
+    partial = decided(matrix=changed(MATRIX, kernels=kernels), batch_invariant=True)
+    assert bands(partial, "scores") == bands(partial, "scores.ragged") == [("slow-scores", None)]
+    assert bands(partial) == [("slow-attend", None)]
+    assert "batch_invariant needs one kernel for all" in rejection(partial, "wide").reason
+
+    matrix = changed(MATRIX, kernels=kernels | {"attend": tuple(invariant(r, when={}) for r in kernels["attend"])})
+    options = Options(tuning={"attend": [(4, "wide"), (None, "narrow")]})
+    for heads, rule in ((16, "narrow"), (64, "wide")):
+        for max_tokens in (8, 4096):
+            decision = decided(None, options, heads, matrix, batch_invariant=True, max_tokens=max_tokens)
+            assert bands(decision) == [(rule, None)]
+
+
 def test_a_saved_tuning_finds_a_kernel_by_its_former_id():
     assert bands(decided(heads=64, options=Options(tuning={"attend": [(None, "slender")]}))) == [("narrow", None)]
 

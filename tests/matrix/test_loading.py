@@ -68,6 +68,9 @@ MISTAKES = [
     ("fp4: fp4", "fp4: bf16", "cache_formats.index_aliases.fp4: unknown format 'bf16'"),
     ("{fp8: fp8_ds_mla", "{FP8: fp8_ds_mla", "cache_formats.aliases.FP8: would never match; write it as fp8"),
     ("known_bad:", "known-bad:", "known-bad: unknown key 'known-bad'; did you mean known_bad?"),
+    ("[fp8_ds_mla]", "[fp8_v4]", "rule wide: when.cache_format: fp8_v4 needs a version 2 matrix"),
+    ("[decode, spec", "[candidates, spec", "rule paged-scores: when.batch: candidates needs a version 2 matrix"),
+    ("{tokens: {min: 129}}", "{window: {min: 1}}", "rule wide: fastest_when.1.window: window needs a version 2 matrix"),
     ("version: 1", "version: 0", "version: must be greater than 0"),
 ]
 
@@ -167,6 +170,10 @@ def test_a_missing_file_says_where_its_name_came_from(monkeypatch, tmp_path):
 
 
 def test_the_schema_knows_every_fact_and_its_type():
-    facts = Problem(ModelSpec(16, 64, 2048, 0.1), "bf16").facts() | {"batch": "decode", "tokens": 1}
+    facts = Problem(ModelSpec(16, 64, 2048, 0.1), "bf16").facts() | {
+        "batch": "decode",
+        "tokens": 1,
+        "batch_invariant": False,
+    }
     assert set(facts) == set(get_args(FactName))
     assert set(CHOICES) == {name for name, value in facts.items() if type(value) is not int}
