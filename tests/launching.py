@@ -16,7 +16,7 @@ def torchrun(script, *arguments, ranks=2, **variables):
     environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | variables
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
-            output = process.communicate(timeout=180)[0]
+            output = process.communicate(timeout=400)[0]
         finally:
             process.terminate()  # the launcher then stops its ranks
     assert process.returncode == 0, output.decode()

@@ -5,6 +5,7 @@ import mla_dispatch as md
 from mla_dispatch.errors import FallbackWarning
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.runtime.planner import Request, decide_request
+from tests.conformance.models import V4
 from tests.conformance.rules import DEVICE, Shape
 from tests.runtime.steps import make_plan
 
@@ -97,3 +98,21 @@ def test_a_wrapped_cache_is_routed_by_its_own_traits():
         plan.wrap_cache(None, zeros(4, 64, 132)[::2])
     assert "A wrapped cache (pow2 scales, strided pages) runs scores, any tokens, on torch" in plan.explain()
     assert not plan.cudagraph
+
+
+def test_sglangs_pools_are_wrapped_in_place(plan):
+    kv, index = zeros(3 * 64, 1, 656), zeros(3, 8448)
+    cache = plan.wrap_cache(kv, index)
+    assert (cache.kv.shape, cache.index.shape) == ((3, 64, 656), (3, 64, 132))
+    assert (cache.kv.data_ptr(), cache.index.data_ptr()) == (kv.data_ptr(), index.data_ptr())
+    assert plan.wrap_cache(kv[:, 0], None).kv.shape == (3, 64, 656)
+
+
+@pytest.mark.parametrize(("page_size", "page_bytes"), [(2, 1728), (64, 37440), (256, 149760)])
+def test_v4_pages_are_padded_as_the_engines_pad_them(page_size, page_bytes):
+    plan = md.plan(V4.spec, "fp8_ds_mla", device=DEVICE, max_tokens=8, max_context=256)
+    ours = plan.allocate_cache(3, page_size=page_size, index=False)
+    theirs = plan.wrap_cache(zeros(3, page_bytes), None)
+    assert plan.cache_format == "fp8_v4"
+    for cache in (ours, theirs):
+        assert (cache.kv.shape, cache.kv.stride()) == ((3, page_size, 584), (page_bytes, 584, 1))

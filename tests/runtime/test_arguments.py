@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import mla_dispatch as md
 from mla_dispatch.problem import LIMITS, PlanOptions
 from tests.conformance import data
+from tests.conformance.models import GLM_FLASH, V4
 from tests.conformance.rules import BASE, DEVICE, TOPK, Shape
 from tests.runtime.steps import Step, make_plan
 
@@ -118,3 +121,33 @@ def test_a_plan_goes_in_and_out_of_inference_mode():
         with torch.inference_mode(inference):
             results = step.run()
         step.verify(results)
+
+
+@pytest.mark.parametrize("op", [op for op, names in ARGUMENTS.items() if "out" in names])
+def test_an_out_whose_elements_share_memory_is_refused(step, op):
+    arguments = good_arguments(step, op)
+    out = arguments["out"]
+    for overlapping in (out[:1].expand_as(out), out.as_strided(out.shape, (8, *out.stride()[1:]))):
+        with pytest.raises(md.MLADispatchError, match="out has elements that share memory"):
+            getattr(step.plan, op)(**arguments | {"out": overlapping})
+
+
+def test_what_the_plan_was_not_made_for_is_refused_by_name(step):
+    plan, attending, selecting = step.plan, good_arguments(step, "attend"), good_arguments(step, "select")
+    no_indexer = make_plan(replace(V4, index_heads=0, topk=0))
+    pool, q = no_indexer.allocate_cache(1), data.queries(V4, 3)
+    grouped = make_plan(GLM_FLASH)
+    per_token = grouped.wrap_cache(None, step.cache.index)
+    for message, call in {
+        "sinks=True": lambda: plan.attend(**attending, sink=step.inputs[4][0, :16]),
+        "has no window": lambda: plan.attend(**attending, window=(step.cache, attending["slots"])),
+        r"q\[1\] must": lambda: plan.attend(**attending | {"q": (attending["q"][..., :512], None)}),
+        "has no candidates": lambda: plan.select(**selecting, return_candidates=True),
+        "has no indexer": lambda: no_indexer.select(pool, None, None, step.batch),
+        "takes one list": lambda: no_indexer.attend(pool, q, attending["slots"], window=(pool, attending["slots"])),
+        "window must be a pair": lambda: no_indexer.attend(pool, q, None, window=pool),
+        "pass index=False": lambda: plan.allocate_cache(1, page_size=256),
+        "has 16 keys": lambda: grouped.select(per_token, *data.index_queries(GLM_FLASH, 3), step.batch),
+    }.items():
+        with pytest.raises(md.MLADispatchError, match=message):
+            call()

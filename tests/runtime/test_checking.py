@@ -1,9 +1,10 @@
 import pytest
 
 import mla_dispatch as md
+from mla_dispatch.errors import InputError
 from mla_dispatch.facts import OPS
 from tests.conformance import data
-from tests.conformance.rules import cases, op_of, plan_with
+from tests.conformance.rules import BASE, cases, op_of, plan_with
 from tests.runtime.steps import Step, make_plan
 
 
@@ -55,3 +56,16 @@ def test_the_variable_turns_it_on(monkeypatch, value, checked):
     plan = make_plan()
     assert ("checking mode" in plan.explain()) == checked
     assert not (checked and plan.cudagraph)
+
+
+@pytest.mark.parametrize("new", [[3, 2], 2, "on the device"], ids=str)
+def test_lengths_that_leave_out_the_new_tokens(new):
+    plan, table, lengths = make_plan(check=True), data.ints([[0], [1]]), data.ints([1, 1])
+    if new == "on the device":
+        batch = md.Batch.ragged(table, lengths, data.ints([3, 2]), num_tokens=6)
+    else:
+        batch = (md.Batch.decode if new == 2 else md.Batch.ragged)(table, lengths, new)
+    query = data.index_queries(BASE, batch.num_tokens)
+    for call in (lambda: plan.select(plan.allocate_cache(2), *query, batch), lambda: plan.new_slots(batch)):
+        with pytest.raises(InputError, match=r"seq_lens\[0\] is 1, .*must count them"):
+            call()

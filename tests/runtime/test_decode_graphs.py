@@ -5,6 +5,7 @@ import torch
 
 import mla_dispatch as md
 from tests.conformance import data
+from tests.conformance.models import HY4_FLASH, LONGCAT, V4
 from tests.conformance.rules import BASE, TOPK
 from tests.runtime.steps import Step, make_plan, run_step
 
@@ -96,3 +97,20 @@ def test_forbid_capture_gives_its_reason_and_leaves_eager_calls_alone():
     with pytest.raises(md.MLADispatchError, match="rank 3 cannot"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         step.run()
     step.verify(step.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("next_n", [1, 3])
+@pytest.mark.parametrize("shape", [BASE, V4, HY4_FLASH, LONGCAT], ids=str)
+def test_drafts_that_overhang_the_table_get_what_they_get_eagerly(shape, next_n):
+    plan, scene = make_plan(shape, deterministic=True), data.requests(shape, [12000], next_n)
+    cache, query = data.cache_for(plan, shape, scene), data.index_queries(shape, next_n)
+
+    def step(batch, _, *query):
+        return plan.new_slots(batch), plan.select(cache, *query, batch).sort(1).values
+
+    graphs, nowhere = md.DecodeGraphs(plan, step, query, [2], next_n=next_n), data.ints([-1] * next_n)
+    for pages, overhang in [(45, 0), (5, 2), (40, 1), (40, 900), (5, -1)]:
+        table, lengths = scene.table[:, :pages], data.ints([pages * 64 * shape.ratio // shape.group + overhang])
+        eager = step(md.Batch.decode(table, lengths, next_n), None, *query)
+        assert all(map(torch.equal, graphs(table, lengths, nowhere, *query), eager)), (pages, overhang)
