@@ -132,10 +132,12 @@ class Runner:
 
     def _request_for(self, cell: Cell) -> Request:
         base = self._request
-        sizes = {field: cell.size(axis) for axis, field in SPEC_AXES.items() if axis in cell.shape}
+        sizes: dict[str, Any] = {field: cell.size(axis) for axis, field in SPEC_AXES.items() if axis in cell.shape}
+        if cell.suite.startswith("v4_"):
+            sizes |= V4
         return replace(
             base,
-            spec=replace(base.spec, **sizes | (V4 if cell.suite.startswith("v4_") else {})),
+            spec=replace(base.spec, **sizes),
             kv_cache_dtype=str(cell.shape.get("cache", base.kv_cache_dtype)),
             max_tokens=max(base.max_tokens, cell.size("requests") * cell.new_tokens),
             max_context=max(base.max_context, cell.width),
@@ -194,7 +196,7 @@ class Runner:
                     problem.cache_format,
                     device=self._device,
                     disable=(*variant.disable, *self._request.options.disabled),
-                    **problem.plan_options() | {"batch_invariant": variant.batch_invariant},
+                    **replace(problem, batch_invariant=variant.batch_invariant).plan_options(),
                 )
         return self._plans[problem, variant]
 
