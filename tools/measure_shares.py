@@ -26,7 +26,7 @@ WORLDS = (1, 2, 4, 8)
 
 
 class Echo:
-    """Ranks that hold what the first does. Their keys differ in the position alone, so each has an equal share of picks."""
+    """Ranks that hold what the first does. Their keys differ only in position, so they share the picks equally."""
 
     rank = 0
 
@@ -42,8 +42,8 @@ class Echo:
 
 def plan_for(spec, world, context, device):
     with (
-        mock.patch.object(planner, "shard_of", lambda *_: Shard("context", 0, world) if world > 1 else None),
-        mock.patch.object(planner, "Exchange", lambda _: Echo(world, device)),
+        mock.patch.object(planner, "shard_of", return_value=Shard("context", 0, world) if world > 1 else None),
+        mock.patch.object(planner, "Exchange", return_value=Echo(world, device)),
     ):
         return md.plan(spec, "fp8", device=device, max_context=context)
 

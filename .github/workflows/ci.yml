@@ -71,16 +71,20 @@ jobs:
           python-version: "3.11"
       - run: .ci/run sm${{ matrix.sm }}
 
-  vllm:
-    name: vLLM plugin
+  engine:
+    name: ${{ matrix.engine }} plugin
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        engine: [vllm, sglang]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: tools/test-vllm.sh
+      - run: tools/test-${{ matrix.engine }}.sh
 
   # Set the repository variable GPU_RUNNERS to a list such as [90, 120], and label each runner sm90, sm120, ...
   # Pull requests never reach these machines.

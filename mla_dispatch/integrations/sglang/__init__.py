@@ -1,0 +1,47 @@
+"""The SGLang plugin. SGLang calls `register` in each of its processes; nothing here imports SGLang until it is on."""
+
+from importlib import import_module
+
+from mla_dispatch.integrations.common.signatures import Installed, find_engine
+from mla_dispatch.integrations.sglang.compatibility import KNOWN, TESTED_VERSION
+from mla_dispatch.state import switch
+
+__all__ = ["register", "status"]
+
+SWITCH = "MLA_DISPATCH_SGLANG"
+
+
+def register() -> None:
+    """Takes over SGLang's sparse attention if MLA_DISPATCH_SGLANG=1. Calling it again does nothing more.
+
+    SGLang logs a plugin's Exception and serves without the plugin, so a failure here is a SystemExit.
+    """
+    if not switch(SWITCH):
+        return
+    installed = find_engine("sglang", KNOWN)
+    if installed is None:
+        raise SystemExit(f"{SWITCH} is set, and SGLang is not installed; install sglang=={TESTED_VERSION}")
+    if installed.mismatches:
+        raise SystemExit(_describe(installed))
+    try:
+        import_module("mla_dispatch.integrations.sglang.hooks").install()
+    except Exception as error:
+        raise SystemExit(f"the mla-dispatch plugin cannot start ({error!r}); mend that, or unset {SWITCH}") from error
+
+
+def status() -> str | None:
+    """Whether the plugin fits the installed SGLang, or None without one. It reads SGLang's source and imports none."""
+    installed = find_engine("sglang", KNOWN)
+    return None if installed is None else _describe(installed)
+
+
+def _describe(installed: Installed) -> str:
+    if installed.mismatches:
+        return (
+            f"SGLang {installed.version} has signatures that the mla-dispatch plugin does not know: "
+            f"{'; '.join(installed.mismatches)}. Install sglang=={TESTED_VERSION}, or leave {SWITCH} unset"
+        )
+    same = installed.version.partition("+")[0] == TESTED_VERSION
+    fit = "fits" if same else f"was tested with {TESTED_VERSION} only, and knows the signatures of"
+    command = f"{SWITCH}=1 sglang serve --model-path MODEL"
+    return f"the mla-dispatch plugin {fit} SGLang {installed.version}. Serve with: {command}"
