@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
+SLOT_ALIGNMENT = 128  # of a row that has grown to hold a tail, as in the engines
+
 Rows = TypeVar("Rows", int, "Tensor")
 
 

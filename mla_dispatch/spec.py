@@ -1,14 +1,13 @@
 """The attention geometry of one kind of layer, on one rank of a model."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from mla_dispatch.arithmetic import round_up
 from mla_dispatch.errors import ConfigError, require_positive_int
-from mla_dispatch.model_config import spec_fields
-from mla_dispatch.picking import Picking, Visibility
+from mla_dispatch.model_config import kinds_of, spec_fields
+from mla_dispatch.picking import SLOT_ALIGNMENT, Picking, Visibility
 
-SLOT_ALIGNMENT = 128  # of a row that has grown to hold a tail, as in the engines
 MAY_BE_ZERO = (
     "index_heads",
     "topk",
@@ -82,9 +81,9 @@ class ModelSpec:
         return self.topk if needed <= self.topk else round_up(needed, SLOT_ALIGNMENT)
 
     @classmethod
-    def from_config(cls, config: object, tensor_parallel: int = 1) -> Self:
-        """From a preset name, a config.json or its folder, a dict, or a transformers config."""
-        return cls(**spec_fields(config, tensor_parallel))
+    def from_config(cls, config: object, tensor_parallel: int = 1, *, layer: int | None = None) -> Self:
+        """From a preset name, a config.json or its folder, a dict, or a transformers config. See docs/models.md."""
+        return cls(**spec_fields(config, tensor_parallel, layer))
 
     def _check_attention(self) -> None:
         require_positive_int("value_dim", self.value_dim)
@@ -121,6 +120,27 @@ class ModelSpec:
             raise ConfigError(f"no known model combines {rules[0]} with {rules[-1]}, so their joint rule is undefined")
         if (self.index_first or self.index_last) and ratio > 1:
             raise ConfigError("index_first and index_last count tokens, so they need an index_ratio of 1")
+
+
+class LayerKind(NamedTuple):
+    """The layers of a model that one plan serves. Where the spec has a window, each has a pool for that too."""
+
+    spec: ModelSpec
+    name: str
+    layers: tuple[int, ...]  # empty if the config does not count its layers
+    kv_pools: int  # how many of them own a cache that grows with the context; the others share those
+    index_pools: int
+
+    @property
+    def ratio(self) -> int:
+        """Tokens for each row of the growing cache, or 0 if there is none."""
+        return 0 if not self.spec.topk else 1 if self.spec.index_groups else self.spec.index_ratio
+
+
+def layer_kinds(config: object, tensor_parallel: int = 1) -> tuple[LayerKind, ...]:
+    """In the order of their first layers. Layers with linear attention are in none."""
+    kinds = kinds_of(config, tensor_parallel)
+    return tuple(LayerKind(ModelSpec(**kind.fields), *kind[1:]) for kind in kinds)
 
 
 def picking_of(spec: ModelSpec) -> Picking:

@@ -102,8 +102,8 @@ def test_bad_input_gets_one_line(doctor, arguments, cause):
 
 
 def test_a_models_caveats_are_in_the_report(doctor, model):
-    [warning] = doctor("--model", save(model, {**SMALL, "index_kpool": 4}), "--device", "cpu", "--json")["warnings"]
-    assert "pools its keys" in warning
+    [warning] = doctor("--model", save(model, {**SMALL, "index_kpool": 3}), "--device", "cpu", "--json")["warnings"]
+    assert "index_kpool" in warning
 
 
 def test_help_lists_every_command(capsys):

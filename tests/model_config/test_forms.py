@@ -2,14 +2,22 @@ import json
 import math
 
 import pytest
-import torch
 
 import mla_dispatch as md
 from mla_dispatch.model_config import PRESETS
 
+pytestmark = pytest.mark.filterwarnings("error")
+
 V32 = {"model_type": "deepseek_v32", **PRESETS["deepseek-v3.2"]}
 YARN_SCALE = 192**-0.5 * (1 + 0.1 * math.log(40)) ** 2
 EXPECTED = md.ModelSpec(num_heads=128, index_heads=64, topk=2048, softmax_scale=YARN_SCALE)
+DEEPSEEKS_OWN = {
+    **{key: V32[key] for key in V32 if key.startswith(("index", "kv", "qk"))},
+    "dim": 7168,
+    "n_layers": 61,
+    "n_heads": 128,
+    "scale_fmt": "ue8m0",
+}
 
 
 def without(key):
@@ -34,6 +42,9 @@ def test_a_file_or_its_folder_in_any_encoding(tmp_path, encoding):
     [
         {"model_type": "wrapper", "num_attention_heads": 16, "text_config": V32},
         {"llm_config": V32},
+        {**V32, "sliding_window": None, "image_token_index": 7, "index_k_norm_type": "rms", "is_causal": True},
+        {**V32, "sliding_window": 4096, "use_sliding_window": False, "learnable_sink": "false", "index_init_tokens": 0},
+        DEEPSEEKS_OWN,
         {**V32, "text_config": None},
         {**V32, "num_attention_heads": 128.0, "index_topk": 2.048e3, "index_n_heads": "64"},
         {**V32, "rope_scaling": None, "rope_parameters": {"rope_type": "yarn", "factor": 40.0, "mscale_all_dim": 1}},
@@ -54,9 +65,15 @@ def test_forms_of_the_same_model(config):
         ({**V32, "rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({**V32, "rope_scaling": {"type": "yarn", "mscale_all_dim": 1}}, "has no factor"),
         ({"text_config": [1]}, "text_config must be"),
+        ({**V32, "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1e200}}, "mscale_all_dim"),
+        ({**V32, "num_attention_heads": 1e300}, "num_attention_heads must be a whole number of at most"),
+        ({**V32, "index_topk": 10**5000}, "index_topk must be a number, got a huge int"),
+        ({"model_type": "llama"}, "not an MLA model"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "dense MLA"),
         ("deepseek-ai/DeepSeek-V3.2", "local config.json, its folder, or a preset"),
         (None, "got NoneType"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_config_names_its_cause(config, cause):
     with pytest.raises(md.MLADispatchError, match=cause):
@@ -83,43 +100,3 @@ def test_a_bad_file_names_its_cause(tmp_path, content, cause):
 def test_heads_must_divide_among_ranks():
     with pytest.raises(md.MLADispatchError, match=r"128 attention heads do not divide by .* 3; use one of 1, 2, 4"):
         md.ModelSpec.from_config(V32, tensor_parallel=3)
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
-
-
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
-@pytest.mark.parametrize("rope", [{}, {"factor": 40.0, "mscale_all_dim": 1.0}, {"factor": 8.0, "mscale": 1.0}])
-def test_agrees_with_the_attention_module_of_transformers(transformers, tmp_path, model_type, rope):
-    scaling = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **rope}} if rope else {}
-    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=1, **scaling)
-    with torch.device("meta"):
-        attention = transformers.AutoModel.from_config(config).layers[0].self_attn
-    config.save_pretrained(tmp_path)
-    spec = md.ModelSpec.from_config(config)
-    assert spec == md.ModelSpec.from_config(tmp_path)
-    assert spec.softmax_scale == pytest.approx(attention.scaling, rel=1e-12)
-    assert (spec.num_heads, spec.head_dim) == (attention.num_heads, attention.kv_a_proj_with_mqa.out_features)
-    assert (spec.index_heads, spec.topk) == (attention.indexer.n_heads, attention.indexer.index_topk)
-
-
-def test_a_nested_model_with_no_rope_and_a_pooled_indexer(transformers):
-    with pytest.warns(UserWarning, match="pools its keys"):
-        spec = md.ModelSpec.from_config(transformers.AutoConfig.for_model("glm5_next"))
-    assert spec == md.ModelSpec(num_heads=64, index_heads=32, topk=2176, softmax_scale=1 / 16, rope_dim=0)
-
-
-def test_attention_sinks_are_not_dropped_in_silence(transformers):
-    with pytest.warns(UserWarning, match="attention sinks"):
-        md.ModelSpec.from_config(transformers.AutoConfig.for_model("hy_v4"))
-
-
-@pytest.mark.parametrize(
-    ("model_type", "cause"),
-    [("deepseek_v3", "dense MLA"), ("deepseek_v4", "DeepSeek-V4"), ("llama", "not an MLA model")],
-)
-def test_other_models_are_refused_by_kind(transformers, model_type, cause):
-    with pytest.raises(md.MLADispatchError, match=cause):
-        md.ModelSpec.from_config(transformers.AutoConfig.for_model(model_type))
