@@ -14,7 +14,9 @@ Outputs = tuple[Tensor, ...]
 Call = Callable[[int], Outputs]
 
 SLOW_MICROSECONDS = 2000  # such a call hides its launch, and is repeated less
-FEW_REPEATS = 3
+FEW_REPEATS = 5
+HEAVY_MICROSECONDS = 500  # such calls can reach the power limit, and would inherit the clock of what ran before them
+SETTLING_MICROSECONDS = 100_000
 IDLE_REPEATS = 25
 TICK_MICROSECONDS = 0.032  # of the events' clock
 HOST_CALLS = 48  # too few to fill the launch queue, which would make the host wait
@@ -63,20 +65,22 @@ class Timer:
         if not self.on_gpu:
             return self.end_to_end(call, sets)
         call(0)
-        slow = self._events(lambda: call(0), 1)[0] > SLOW_MICROSECONDS
+        once = self._events(lambda: call(0), 1)[0]
+        slow = once > SLOW_MICROSECONDS
         calls, repeats = (1, min(FEW_REPEATS, self.repeats)) if slow else (sets, self.repeats)
         if (calls, capturable) not in self._idle:
             self._idle[calls, capturable] = statistics.median(
                 self._cycles(lambda _: (), calls, capturable, IDLE_REPEATS)[0]
             )
-        samples, outputs = self._cycles(call, calls, capturable, repeats)
+        settling = int(SETTLING_MICROSECONDS / (once * calls)) if once > HEAVY_MICROSECONDS else 0
+        samples, outputs = self._cycles(call, calls, capturable, repeats, settling)
         times = [max(sample - self._idle[calls, capturable], TICK_MICROSECONDS) / calls for sample in samples]
         return Timing(times, "graph" if capturable else "eager", outputs, calls - 1)
 
     def end_to_end(self, call: Call, sets: int) -> Timing:
         """Wall time, until the device has finished."""
         samples = []
-        for number in range(min(self.repeats, 2 * FEW_REPEATS) + 1):
+        for number in range(min(self.repeats, FEW_REPEATS + 1) + 1):
             self.synchronize()
             start = time.perf_counter()
             outputs = call(number % sets)
@@ -115,7 +119,9 @@ class Timer:
             )
         return Rates(bytes=bandwidth, bf16_flops=bf16, fp8_flops=fp8)
 
-    def _cycles(self, call: Call, calls: int, capturable: bool, repeats: int) -> tuple[list[float], Outputs]:
+    def _cycles(
+        self, call: Call, calls: int, capturable: bool, repeats: int, settling: int = 0
+    ) -> tuple[list[float], Outputs]:
         def cycle() -> Outputs:
             for number in range(calls - 1):
                 self._spacer.add_(1)
@@ -129,7 +135,7 @@ class Timer:
             graph, outputs = self._capture(cycle)
             poison(outputs)
             run = graph.replay
-        return self._events(run, repeats + 1)[1:], outputs
+        return self._events(run, settling + 1 + repeats)[-repeats:], outputs
 
     def _flush_l2(self) -> None:
         self._filler.sum()  # by reading: a write would leave dirty lines for the timed kernel to evict
