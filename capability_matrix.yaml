@@ -314,10 +314,13 @@ kernels:
     - id: cuda-attend-wide
       code: cuda.attend_wide
       takes:
-        cache_format: [fp8_ds_mla, bf16]
-        kv_lora_rank: [512]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
-      features: [deterministic, strided_pages, padded_rows]
+        value_dim: [512]
+      features:
+        [deterministic, strided_pages, padded_rows, batch_invariant, other_page_size,
+         other_value_dim, sinks, window, split_query, narrow_slots]
       needs: *nvrtc
       cudagraph: true
       checked: {90: ran}
@@ -326,10 +329,13 @@ kernels:
     - id: cuda-attend-slim
       code: cuda.attend_slim
       takes:
-        cache_format: [fp8_ds_mla, bf16]
-        kv_lora_rank: [512]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
-      features: [deterministic, arbitrary_scales, strided_pages, padded_rows]
+        value_dim: [512]
+      features:
+        [deterministic, arbitrary_scales, strided_pages, padded_rows, batch_invariant, other_page_size,
+         other_value_dim, sinks, window, split_query, narrow_slots]
       needs: *nvrtc
       cudagraph: true
       checked: {90: ran}
@@ -393,7 +399,7 @@ architectures:
       - {kernel: flashmla-fp8-sm90, when: {num_heads: {min: 65}, tokens: {min: 64, max: 1023}}}
       - {kernel: flashmla-bf16-sm90, when: {num_heads: {min: 64}, tokens: {min: 512}}}
       - {kernel: cuda-attend-wide, when: {num_heads: {min: 65}, tokens: {min: 3}}}
-      - {kernel: cuda-attend-wide, when: {cache_format: [fp8_ds_mla], num_heads: {min: 33}, tokens: {min: 7}}}
+      - {kernel: cuda-attend-wide, when: {cache_format: [fp8_ds_mla, fp8_v4], num_heads: {min: 33}, tokens: {min: 7}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 33}, tokens: {min: 9}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 17}, tokens: {min: 25}}}
       - cuda-attend-slim

@@ -7,7 +7,7 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.facts import CACHE_FORMATS
+from mla_dispatch.facts import BF16, FP8_DS_MLA
 from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.gpu import read_gpu
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 
 SCALE = 0.1352
 SLOTS = 4096
+CACHE_FORMATS = (FP8_DS_MLA, BF16)
 
 
 def kernel_for(name, problem, device, as_sm=None):

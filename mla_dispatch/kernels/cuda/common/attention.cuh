@@ -1,11 +1,14 @@
 // What the attention kernels share: their arguments, their shares of the work, and the softmax.
-// The build defines FP8, ROPE (0 or 1), PAGE_SIZE, ROW_BYTES, ROPE_OFFSET and SHARED_BYTES.
+// The build defines FP8, V4 (which is FP8 too), HEAD_DIM, ROW_BYTES, ROPE_OFFSET, WINDOW and SHARED_BYTES.
 #pragma once
 #include "common/parts.cuh"
 
-constexpr int ROPE_DIM = ROPE ? 64 : 0;
-constexpr int HEAD_DIM = LATENT + ROPE_DIM;
+// A key is LATENT columns in the cache's type, then RoPE in bf16. Its first VALUE_DIM columns are the value.
+// Only V4's value reaches into RoPE: a bf16 row of that model is read as one that has none.
+constexpr int LATENT = V4 ? 448 : VALUE_DIM, ROPE_DIM = HEAD_DIM - LATENT;
+constexpr bool ROPE = ROPE_DIM > 0;
 constexpr int USED_BYTES = ROPE_OFFSET + 2 * ROPE_DIM;
+constexpr int FOOTER_BYTES = 8;  // V4's scales: a power of two's biased exponent for each 64 latent columns
 
 // Converts values to fp16, with the largest of them moved to 2^14 by a power of two.
 struct F16Range {
@@ -17,55 +20,84 @@ struct F16Range {
   INLINE float gain() const { return power_of_two(254 - exponent()); }
 };
 
+// Strides are in bytes. The window's fields are read only if WINDOW.
 struct Arguments {
   const u8* kv;
-  const u8* q;
   const int* slots;
-  u8* out;     // the parts, if rows are split
-  float* lse;  // their summaries, if rows are split; otherwise it may be null
   i64 page_stride;
-  u32 num_slots;
+  u32 num_slots, page_size, page_factor, page_shift;  // the last two divide by the page size
+
+  const u8* window_kv;
+  const int* window_slots;
+  i64 window_page_stride;
+  u32 window_num_slots, window_page_size, window_page_factor, window_page_shift;
+
+  const u8 *q, *q_tail;  // the tail is a query's last 64 columns
+  i64 q_token_stride, q_head_stride, tail_token_stride, tail_head_stride;
+  const float* sink;  // may be null, and is if rows are split
+  u8* out;            // the parts, if rows are split
+  float* lse;         // their summaries, if rows are split; otherwise it may be null
+
+  int width, window_width;  // of the lists of slots
+  int tiles, window_tiles;  // of a row, and those of them, the first, that are the window's
   int heads;
-  int topk;
   int splits;  // no more than a row has tiles
   int shares;
   float scale_log2;
+};
 
-  INLINE bool holds(int slot) const { return (u32)slot < num_slots; }
+// One of the two caches. A slot outside it is given the addresses of slot 0.
+struct Pool {
+  const Arguments& args;
+  bool is_window;
+
+  INLINE bool holds(int slot) const { return (u32)slot < (is_window ? args.window_num_slots : args.num_slots); }
 
   // Lane l gives the slots of keys l and 32 + l. Bit k of the result: key k is in the cache.
   INLINE u64 held_keys(int low, int high) const {
     return __ballot_sync(ALL_LANES, holds(low)) | (u64)__ballot_sync(ALL_LANES, holds(high)) << 32;
   }
 
-  INLINE const u8* row(int slot) const {
-    const u32 safe = holds(slot) ? slot : 0;
-    return kv + (safe / PAGE_SIZE) * page_stride + (safe % PAGE_SIZE) * ROW_BYTES;
+  INLINE u32 place_in_page(int slot) const { return safe(slot) - page(slot) * page_size(); }
+  INLINE const u8* row(int slot) const { return page_start(slot) + (u64)place_in_page(slot) * ROW_BYTES; }
+
+  INLINE const u8* footer(int slot) const {
+    return page_start(slot) + (u64)page_size() * ROW_BYTES + (u64)place_in_page(slot) * FOOTER_BYTES;
+  }
+
+ private:
+  INLINE u32 safe(int slot) const { return holds(slot) ? slot : 0; }
+  INLINE u32 page_size() const { return is_window ? args.window_page_size : args.page_size; }
+
+  INLINE u32 page(int slot) const {
+    return __umulhi(2 * safe(slot), is_window ? args.window_page_factor : args.page_factor) >>
+           (is_window ? args.window_page_shift : args.page_shift);
+  }
+
+  INLINE const u8* page_start(int slot) const {
+    return (is_window ? args.window_kv : args.kv) +
+           page(slot) * (is_window ? args.window_page_stride : args.page_stride);
   }
 };
 
 // A piece of the work: up to HEADS heads of one token, over every `splits`-th tile of KEYS slots.
-// Dealing tiles out in turn keeps the shares even when a short row ends in -1.
+// Dealing tiles out in turn keeps the shares even when a short row ends in -1. A tile lies in one pool.
 template <int HEADS, int KEYS>
 struct Share {
   const Arguments& args;
-  u32 number;
+  u32 number, token, first_head;
   int split, heads, tiles;
-  i64 first_row;  // of q, out and lse
-  const int* slots;
 
   INLINE Share(const Arguments& arguments) : args(arguments) { take(blockIdx.x); }
 
   INLINE void take(u32 share) {
     number = share;
-    const u32 groups = (args.heads + HEADS - 1) / HEADS, group = number / args.splits;
-    const i64 token = group / groups;
-    const int first_head = group % groups * HEADS;
+    const u32 groups = (args.heads + HEADS - 1) / (u32)HEADS, group = number / args.splits;
+    token = group / groups;
+    first_head = group % groups * HEADS;
     split = number % args.splits;
-    heads = min(HEADS, args.heads - first_head);
-    tiles = (u32)((args.topk + KEYS - 1) / KEYS - split + args.splits - 1) / args.splits;
-    first_row = token * args.heads + first_head;
-    slots = args.slots + token * args.topk;
+    heads = min(HEADS, args.heads - (int)first_head);
+    tiles = (u32)(args.tiles - split + args.splits - 1) / args.splits;
   }
 
   // For a block that takes one share after another. Gives whether there was one more.
@@ -75,19 +107,44 @@ struct Share {
     return true;
   }
 
-  INLINE int column(int tile, int key) const { return (tile * args.splits + split) * KEYS + key; }
-  INLINE int slot(int tile, int key) const { return column(tile, key) < args.topk ? slots[column(tile, key)] : -1; }
+  INLINE Pool pool(int tile) const { return {args, WINDOW && tile * args.splits + split < args.window_tiles}; }
+
+  // Gives whether the key's list reaches so far. Past the share's last tile, none does.
+  INLINE bool find_slot(int tile, int key, const int*& address) const {
+    const bool is_window = pool(tile).is_window;
+    const u32 column = (tile * args.splits + split - (WINDOW && !is_window ? args.window_tiles : 0)) * KEYS + key;
+    const u32 width = is_window ? args.window_width : args.width;
+    address = (is_window ? args.window_slots : args.slots) + (u64)token * width + column;
+    return column < width;
+  }
+
+  INLINE int slot(int tile, int key) const {
+    const int* address;
+    return find_slot(tile, key, address) ? *address : -1;
+  }
+
+  // All but the last 64 columns, and those.
+  INLINE const u8* query(int head) const {
+    return args.q + token * args.q_token_stride + (first_head + head) * args.q_head_stride;
+  }
+  INLINE const u8* query_tail(int head) const {
+    return args.q_tail + token * args.tail_token_stride + (first_head + head) * args.tail_head_stride;
+  }
+
+  // It comes from global memory, so a kernel reads it well before its end.
+  INLINE float sink(int head) const {
+    return args.sink && head < heads ? args.sink[first_head + head] : minus_infinity();
+  }
 
   INLINE bool is_part() const { return args.splits > 1; }
-  INLINE i64 part(int head) const { return (first_row + head) * args.splits + split; }
-  INLINE const u8* query(int head) const { return args.q + (first_row + head) * (2 * HEAD_DIM); }
-  INLINE u8* output(int head) const { return args.out + part(head) * (2 * LATENT); }
+  INLINE i64 part(int head) const { return ((i64)token * args.heads + first_head + head) * args.splits + split; }
+  INLINE u8* output(int head) const { return args.out + part(head) * (2 * VALUE_DIM); }
   INLINE u32 pack(float low, float high) const { return is_part() ? pack_f16(low, high) : pack_bf16(low, high); }
 
   INLINE void summarize(int head, int quarter, Summary summary) const {
     if (head >= heads) return;
     if (is_part()) ((Summary*)args.lse)[part(head) * QUARTERS + quarter] = summary;
-    else if (args.lse && quarter == 0) args.lse[first_row + head] = summary.lse_log2 * LN_2;
+    else if (args.lse && quarter == 0) args.lse[part(head)] = summary.lse_log2 * LN_2;
   }
 
   // For the head in `half` of a quad's fragments, which span whole quarters. `norm` normalizes the sums.
@@ -147,7 +204,7 @@ struct RunningSoftmax {
   }
 
   // Also for a head that lies along a quad.
-  INLINE float finish(float& lse_log2) const { return finish_softmax(top, quad_sum(total), lse_log2); }
+  INLINE float finish(float sink, float& lse_log2) const { return finish_softmax(top, quad_sum(total), sink, lse_log2); }
 };
 
 // Bit k of `valid` stands for key k of the tile.

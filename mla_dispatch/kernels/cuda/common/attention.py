@@ -2,13 +2,14 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mla_dispatch.arithmetic import ceil_div
-from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
 from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.launch import Kernel, load
 from mla_dispatch.kernels.cuda.portable import merge
@@ -17,11 +18,19 @@ from mla_dispatch.ops.attend import Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.problem import Problem
 
-ARGUMENTS = """
-    kv:pointer q:pointer slots:pointer out:pointer lse:pointer page_stride:i64 num_slots:u32
-    heads:i32 topk:i32 splits:i32 shares:i32 scale_log2:f32
+POOL = "kv:pointer slots:pointer page_stride:i64 num_slots:u32 page_size:u32 page_factor:u32 page_shift:u32"
+ARGUMENTS = f"""
+    {POOL} {" ".join(f"window_{field}" for field in POOL.split())}
+    q:pointer q_tail:pointer q_token_stride:i64 q_head_stride:i64 tail_token_stride:i64 tail_head_stride:i64
+    sink:pointer out:pointer lse:pointer width:i32 window_width:i32 tiles:i32 window_tiles:i32
+    heads:i32 splits:i32 shares:i32 scale_log2:f32
 """
-ROW_READERS = {FP8_DS_MLA: {"FP8": True}, BF16: {"FP8": False}}
+ROW_READERS = {
+    FP8_DS_MLA: {"FP8": True, "V4": False},
+    FP8_V4: {"FP8": True, "V4": True},
+    BF16: {"FP8": False, "V4": False},
+}
+TAIL_COLUMNS = 64
 
 ROOMY_SHARED_MEMORY = 227 * 1024  # SM90, SM100 and SM103. SM120 and SM121 have 99 KiB.
 # Tiling.lone_pace where a token is one group of heads. With several groups, arithmetic bounds a block, and it is 1.
@@ -30,6 +39,7 @@ MEMORY_BOUND_PACE = 0.65
 SHARE_KEYS = 64
 MERGE_KEYS = 32
 MERGE_KEYS_PER_HEAD = 3
+MOST_PARTS = 1 << 17  # of one launch, which bounds their memory
 
 
 class Tiling(NamedTuple):
@@ -41,28 +51,63 @@ class Tiling(NamedTuple):
     lone_pace: float = 1  # a block's time with the GPU's bandwidth to itself, over its time on a full GPU
     persistent: bool = False  # whether a block takes one share after another
     most_groups: float = math.inf  # for a larger batch, the next tiling is taken
+    invariant_splits: int = 4  # of every row under batch_invariant: enough for 8 tokens, and cheap for many
 
     def groups(self, tokens: int, heads: int) -> int:
         return tokens * ceil_div(heads, self.heads)
 
 
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    tiles: int
+    window_tiles: int
+    splits: int
+    shares: int
+
+
 def cache_defines(problem: Problem, **more: int) -> tuple[tuple[str, int], ...]:
-    layout = problem.kv_layout
-    row = {"ROPE": layout.rope_dim > 0, "ROW_BYTES": problem.row_bytes, "ROPE_OFFSET": layout.rope_offset}
-    return tuple({**ROW_READERS[layout.name], **row, "PAGE_SIZE": problem.page_size, **more}.items())
+    layout, head_dim = problem.kv_layout, problem.spec.head_dim
+    row = {
+        "HEAD_DIM": head_dim,
+        "ROW_BYTES": layout.region_bytes[0] if layout.name == FP8_V4 else problem.row_bytes,
+        "ROPE_OFFSET": 2 * int(problem.spec.value_dim) if layout.name == BF16 else layout.rope_offset,
+        "WINDOW": problem.window > 0 or layout.name == FP8_V4,  # so that V4's kinds of layer share one build
+    }
+    return tuple({**ROW_READERS[layout.name], **row, **more}.items())
 
 
 def padded_tile_bytes(problem: Problem, keys: int) -> int:
-    return keys * (problem.kv_layout.row_bytes | 16)
+    return keys * (problem.kv_layout.region_bytes[0] | 16)
 
 
-def example_caches() -> list[Problem]:
-    return [example(cache_format, 32, rope_dim=rope_dim) for cache_format in ROW_READERS for rope_dim in (64, 0)]
+def example_caches(*formats: str) -> list[Problem]:
+    v4 = {"kv_lora_rank": 448, "value_dim": 512, "window": 128, "sinks": True}
+    shapes: dict[str, list[dict[str, int]]] = {FP8_DS_MLA: [{}, {"rope_dim": 0}], FP8_V4: [v4], BF16: [{}, v4]}
+    return [example(name, 32, **shape) for name in formats or ROW_READERS for shape in shapes[name]]
 
 
-def count_splits(tokens: int, heads: int, topk: int, tiling: Tiling, resident: int) -> int:
+@functools.cache
+def page_divider(page_size: int) -> tuple[int, int]:
+    """With these, `(2 * slot * factor >> 32) >> shift` is `slot // page_size` for every slot below 2^31."""
+    shift = (page_size - 1).bit_length()
+    return ceil_div(1 << 31 + shift, page_size), shift
+
+
+def _pool(kv: Tensor) -> tuple[int, int, int, int, int, int]:
+    pages, page_size, _ = kv.shape
+    stride = kv.stride(0) * kv.element_size()
+    return kv.data_ptr(), stride, min(pages * page_size, 1 << 31), page_size, *page_divider(page_size)
+
+
+def _some_tokens(args: AttendArgs, tokens: slice) -> AttendArgs:
+    by_token = {name: getattr(args, name) for name in ("q", "q_rope", "slots", "window_slots")}
+    return replace(args, **{name: tensor[tokens] for name, tensor in by_token.items() if tensor is not None})
+
+
+def count_splits(tokens: int, heads: int, width: int, tiling: Tiling, resident: int) -> int:
     """The count with which `resident` blocks at a time finish soonest."""
-    groups, tiles = tiling.groups(tokens, heads), ceil_div(topk, tiling.keys)
+    groups, tiles = tiling.groups(tokens, heads), ceil_div(width, tiling.keys)
     merge_keys = MERGE_KEYS + MERGE_KEYS_PER_HEAD * min(heads, tiling.heads)
 
     def cost(splits: int) -> float:
@@ -76,47 +121,101 @@ def count_splits(tokens: int, heads: int, topk: int, tiling: Tiling, resident: i
 
 def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
     problem, device = binding.problem, binding.device
-    spec, page_size, element_bytes = problem.spec, problem.page_size, problem.kv_layout.dtype.itemsize
-    heads, scale_log2 = spec.num_heads, spec.softmax_scale / math.log(2)
-    kernels = {tiling: load(tiling.program, binding) for tiling in tilings}
+    spec, invariant = problem.spec, problem.batch_invariant
+    heads, value_dim, scale_log2 = spec.num_heads, int(spec.value_dim), spec.softmax_scale / math.log(2)
+    tail_offset = 2 * (spec.head_dim - TAIL_COLUMNS)
+    kernels = {tiling: load(tiling.program, binding) for tiling in tilings[-1 if invariant else 0 :]}
     merge_parts = merge.merger(binding)
 
-    @functools.cache
-    def launch_for(tokens: int) -> tuple[Kernel, int, int, int]:
-        tiling = next(tiling for tiling in tilings if tiling.groups(tokens, heads) <= tiling.most_groups)
+    @functools.lru_cache(4096)
+    def launch_for(tokens: int, width: int, window_width: int) -> Launch:
+        tiling = next(tiling for tiling in kernels if tiling.groups(tokens, heads) <= tiling.most_groups)
         resident = kernels[tiling].resident_clusters[1]
-        splits = count_splits(tokens, heads, spec.topk, tiling, resident)
+        # Under batch_invariant, only the plan decides which part a key falls in. Empty tiles and parts add nothing.
+        window_tiles = ceil_div(problem.window if invariant and window_width else window_width, tiling.keys)
+        tiles = window_tiles + ceil_div(width, tiling.keys)
+        if invariant:
+            splits = min(tiling.invariant_splits, ceil_div(spec.slot_width + problem.window, 4 * tiling.keys))
+        else:
+            splits = count_splits(tokens, heads, tiles * tiling.keys, tiling, resident)
         shares = tiling.groups(tokens, heads) * splits
-        return kernels[tiling], min(shares, resident) if tiling.persistent else shares, shares, splits
+        blocks = min(shares, resident) if tiling.persistent else shares
+        return Launch(kernels[tiling], blocks, max(tiles, splits), window_tiles, splits, shares)
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
-        kv, out, tokens = args.kv, args.out, args.q.shape[0]
-        kernel, blocks, shares, splits = launch_for(tokens)
-        if out is None:
-            out = torch.empty(tokens, heads, spec.kv_lora_rank, dtype=torch.bfloat16, device=device)
-        lse = torch.empty(tokens, heads, dtype=torch.float32, device=device) if args.want_lse else None
+    def attend_into(args: AttendArgs, out: Tensor, lse: Tensor | None) -> None:
+        q, near, (tokens, width) = args.q, args.window_slots, args.slots.shape
+        window_width = 0 if near is None else near.shape[1]
+        kernel, blocks, tiles, window_tiles, splits, shares = launch_for(tokens, width, window_width)
+        count = tokens * heads * splits
+        if splits > 1 and count > MOST_PARTS:
+            step = MOST_PARTS // (heads * splits)
+            for some in (slice(first, first + step) for first in range(0, tokens, step)):
+                attend_into(_some_tokens(args, some), out[some], None if lse is None else lse[some])
+            return
+        sink = 0 if args.sink is None else args.sink.data_ptr()
         targets = results = out.data_ptr(), 0 if lse is None else lse.data_ptr()
         if splits > 1:
-            count = tokens * heads * splits
             parts = torch.empty(count * merge.PART_BYTES, dtype=torch.uint8, device=device)
             targets = parts.data_ptr(), parts.data_ptr() + count * merge.VALUE_BYTES
+        far = _pool(args.kv)
+        window = far if args.window_kv is None else _pool(args.window_kv)
+        strides = q.stride()
+        tail, tail_strides = (
+            (q.data_ptr() + tail_offset, strides)
+            if args.q_rope is None
+            else (args.q_rope.data_ptr(), args.q_rope.stride())
+        )
         kernel(
             blocks,
-            kv=kv.data_ptr(),
-            q=args.q.data_ptr(),
+            kv=far[0],
             slots=args.slots.data_ptr(),
+            page_stride=far[1],
+            num_slots=far[2],
+            page_size=far[3],
+            page_factor=far[4],
+            page_shift=far[5],
+            window_kv=window[0],
+            window_slots=0 if near is None else near.data_ptr(),
+            window_page_stride=window[1],
+            window_num_slots=window[2],
+            window_page_size=window[3],
+            window_page_factor=window[4],
+            window_page_shift=window[5],
+            q=q.data_ptr(),
+            q_tail=tail,
+            q_token_stride=2 * strides[0],
+            q_head_stride=2 * strides[1],
+            tail_token_stride=2 * tail_strides[0],
+            tail_head_stride=2 * tail_strides[1],
+            sink=0 if splits > 1 else sink,
             out=targets[0],
             lse=targets[1],
-            page_stride=kv.stride(0) * element_bytes,
-            num_slots=kv.shape[0] * page_size,
+            width=width,
+            window_width=window_width,
+            tiles=tiles,
+            window_tiles=window_tiles,
             heads=heads,
-            topk=spec.topk,
             splits=splits,
             shares=shares,
             scale_log2=scale_log2,
         )
         if splits > 1:
-            merge_parts(tokens * heads, splits, parts=targets[0], summaries=targets[1], out=results[0], lse=results[1])
+            merge_parts(
+                tokens * heads,
+                splits,
+                parts=targets[0],
+                summaries=targets[1],
+                out=results[0],
+                lse=results[1],
+                sink=sink,
+            )
+
+    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+        out, tokens = args.out, args.q.shape[0]
+        if out is None:
+            out = torch.empty(tokens, heads, value_dim, dtype=torch.bfloat16, device=device)
+        lse = torch.empty(tokens, heads, dtype=torch.float32, device=device) if args.want_lse else None
+        attend_into(args, out, lse)
         return out, lse
 
     return run

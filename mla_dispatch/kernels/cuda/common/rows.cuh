@@ -30,9 +30,9 @@ struct Mbarrier {
   }
 
   // As `arrive`, for a warp whose threads have started copies of their own. The phase also waits for those.
-  INLINE void arrive_with_copies() {
+  INLINE void arrive_with_copies(int rows = 0) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    arrive();
+    arrive(rows);
   }
 
   INLINE void await(u32 parity) {
@@ -54,8 +54,8 @@ struct RingCursor {
 };
 
 // Has the copy engine bring a row. A slot outside the cache gives zeros.
-INLINE void copy_row(const Arguments& args, u8* target, int slot, Mbarrier& filled) {
-  const void* row = args.holds(slot) ? (const void*)args.row(slot) : zero_row;
+INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
+  const void* row = pool.holds(slot) ? (const void*)pool.row(slot) : zero_row;
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(target)),
                "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
@@ -70,7 +70,7 @@ struct QueryRange : F16Range {
 
 // A power of two above every FP8 scale so far. Outputs are accumulated in this unit.
 struct ScaleRange {
-  int exponent = 27;
+  int exponent = V4 ? 87 : 27;  // V4's RoPE columns have no scale, and must not overflow in this unit
 
   // This and `include` take the bits of a scale's magnitude.
   INLINE bool is_passed_by(u32 scale) const { return (int)(scale >> 23) >= exponent; }

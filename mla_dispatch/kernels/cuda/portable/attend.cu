@@ -30,7 +30,7 @@ struct Query {
     for (int half = 0; half < 2; ++half) {
       const int head = lane / 4 + 8 * half;
       if (head >= work.heads) continue;
-      const u32* pairs = (const u32*)work.query(head);
+      const u32 *pairs = (const u32*)work.query(head), *tail = (const u32*)work.query_tail(head);
 #pragma unroll
       for (int step = 0; step < 8; ++step) {
         const u32* source = pairs + 64 * warp + 8 * step;
@@ -40,8 +40,8 @@ struct Query {
         latent[step][half + 2] = x.y;
       }
       if (ROPE) {
-        rope[half] = pairs[LATENT / 2 + 8 * warp + t];
-        rope[half + 2] = pairs[LATENT / 2 + 8 * warp + t + 4];
+        rope[half] = tail[8 * warp + t];
+        rope[half + 2] = tail[8 * warp + t + 4];
       }
     }
   }
@@ -61,13 +61,13 @@ struct Query {
 };
 
 // Starts the copy of a tile whose key k is in lane k's `slot`.
-INLINE void fetch_tile(const Arguments& args, Shared& shared, int stage, int slot) {
-  const u32 valid = __ballot_sync(ALL_LANES, args.holds(slot));
+INLINE void fetch_tile(const Pool& pool, Shared& shared, int stage, int slot) {
+  const u32 valid = __ballot_sync(ALL_LANES, pool.holds(slot));
   if (threadIdx.x == 0) shared.valid[stage] = valid;
   shared.filled[stage].arrive(valid ? KEYS / WARPS : 0);
   const int lane = threadIdx.x % 32;
   if (valid && lane / (KEYS / WARPS) == threadIdx.x / 32)
-    copy_row(args, shared.tiles[stage] + lane * PITCH, slot, shared.filled[stage]);
+    copy_row(pool, shared.tiles[stage] + lane * PITCH, slot, shared.filled[stage]);
   __syncwarp();
 }
 
@@ -179,7 +179,7 @@ struct Accumulator {
     for (int half = 0; half < 2; ++half) {
       const int head = lane / 4 + 8 * half;
       float lse_log2;
-      const float norm = softmax[half].finish(lse_log2) * (FP8 ? scale_range.unit() : 1);
+      const float norm = softmax[half].finish(work.sink(head), lse_log2) * (FP8 ? scale_range.unit() : 1);
       const float gain = work.conclude(sums, half, head, warp, norm, lse_log2);
       if (head >= work.heads) continue;
       u8* output = work.output(head);
@@ -213,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
   for (int stage = 0; stage < STAGES; ++stage) slots[stage] = work.slot(stage, lane);
   Query query(work, warp, lane);
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(args, shared, stage, slots[stage]);
+  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(work.pool(stage), shared, stage, slots[stage]);
   if (FP8) query.to_f16();
 
   Accumulator accumulator;
@@ -223,7 +223,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(c
     __syncthreads();
     const int slot = next_slot;
     next_slot = work.slot(tile + STAGES, lane);
-    fetch_tile(args, shared, free_stage, slot);
+    fetch_tile(work.pool(tile + STAGES - 1), shared, free_stage, slot);
     shared.filled[cursor.stage].await(cursor.parity);
     if (shared.valid[cursor.stage]) accumulator.add_tile(query, shared, cursor.stage, args.scale_log2);
     free_stage = cursor.stage;

@@ -25,7 +25,7 @@ def tiling(problem: Problem, gpu: Gpu) -> attention.Tiling:
 
 
 def variants(gpu: Gpu) -> list[Variant]:
-    problems = attention.example_caches() if gpu.sm >= FIRST_SM else []
+    problems = attention.example_caches(FP8_DS_MLA, BF16) if gpu.sm >= FIRST_SM else []
     return [Variant(tiling(problem, gpu).program, problem) for problem in problems]
 
 

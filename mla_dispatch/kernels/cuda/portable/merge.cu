@@ -3,19 +3,20 @@
 // A thread takes eight columns of up to eight parts, all read at once. `lanes` adjacent threads share the parts.
 #include "common/parts.cuh"
 
-constexpr int CHUNKS = LATENT / 8;
+constexpr int CHUNKS = VALUE_DIM / 8;
 
 struct Arguments {
   const uint4* parts;
   const float2* summaries;
   uint4* out;
-  float* lse;  // may be null
-  int rows, splits;
+  float* lse;         // may be null
+  const float* sink;  // may be null
+  int rows, heads, splits;
   int lanes;  // a power of two
 };
 
 template <int PARTS_EACH>
-INLINE void merge_columns(const Arguments& args, u32 row, u32 chunk, u32 lane) {
+INLINE void merge_columns(const Arguments& args, u32 row, u32 chunk, u32 lane, float sink) {
   uint4 parts[PARTS_EACH];
   Summary summaries[PARTS_EACH];
 #pragma unroll
@@ -56,7 +57,7 @@ INLINE void merge_columns(const Arguments& args, u32 row, u32 chunk, u32 lane) {
 
   if (lane) return;
   float lse_log2;
-  const float norm = finish_softmax(top, total, lse_log2);
+  const float norm = finish_softmax(top, total, sink, lse_log2);
   const auto pair = [&](int j) { return pack_bf16(sums[2 * j] * norm, sums[2 * j + 1] * norm); };
   args.out[row * CHUNKS + chunk] = {pair(0), pair(1), pair(2), pair(3)};
   if (args.lse && chunk == 0) args.lse[row] = lse_log2 * LN_2;
@@ -66,9 +67,10 @@ extern "C" __global__ void __launch_bounds__(256) merge(const __grid_constant__ 
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, place = thread >> (__ffs(args.lanes) - 1);
   const u32 row = place / CHUNKS, chunk = place % CHUNKS, lane = thread & (args.lanes - 1);
   admit_next_kernel();  // the attention kernel has already waited for all that came before it
+  const float sink = args.sink ? __ldcg(args.sink + row % args.heads) : minus_infinity();
   wait_for_previous_kernel();
   if (row >= args.rows) return;
-  if (args.splits <= 2 * args.lanes) merge_columns<2>(args, row, chunk, lane);
-  else if (args.splits <= 4 * args.lanes) merge_columns<4>(args, row, chunk, lane);
-  else merge_columns<8>(args, row, chunk, lane);
+  if (args.splits <= 2 * args.lanes) merge_columns<2>(args, row, chunk, lane, sink);
+  else if (args.splits <= 4 * args.lanes) merge_columns<4>(args, row, chunk, lane, sink);
+  else merge_columns<8>(args, row, chunk, lane, sink);
 }

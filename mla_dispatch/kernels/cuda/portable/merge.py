@@ -10,7 +10,9 @@ from mla_dispatch.kernels.variant import Variant
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Gpu
 
-ARGUMENTS = "parts:pointer summaries:pointer out:pointer lse:pointer rows:i32 splits:i32 lanes:i32"
+ARGUMENTS = (
+    "parts:pointer summaries:pointer out:pointer lse:pointer sink:pointer rows:i32 heads:i32 splits:i32 lanes:i32"
+)
 
 # One part, as parts.cuh lays it out.
 VALUE_BYTES = 1024
@@ -37,13 +39,12 @@ def variants(gpu: Gpu) -> list[Variant]:
 
 def merger(binding: Binding) -> Callable[..., None]:
     assert binding.gpu is not None
-    sm_count = binding.gpu.sm_count
+    sm_count, heads = binding.gpu.sm_count, binding.problem.spec.num_heads
     kernels = {program.threads: load(program, binding) for program in (SMALL, LARGE)}
     planned = functools.cache(plan_merge)
 
-    def run(rows: int, splits: int, *, parts: int, summaries: int, out: int, lse: int) -> None:
+    def run(rows: int, splits: int, **addresses: int) -> None:
         program, blocks, lanes = planned(rows, splits, sm_count)
-        kernel = kernels[program.threads]
-        kernel(blocks, parts=parts, summaries=summaries, out=out, lse=lse, rows=rows, splits=splits, lanes=lanes)
+        kernels[program.threads](blocks, rows=rows, heads=heads, splits=splits, lanes=lanes, **addresses)
 
     return run

@@ -12,7 +12,6 @@
 extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  const Work work(args);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (threadIdx.x < STAGES) {
     StageState& state = shared.states[threadIdx.x];
@@ -21,15 +20,18 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_co
   }
   __syncthreads();
   if (role == 0) {
-    grow_registers<232>();
+    grow_registers<HEADS == 32 ? 240 : 232>();
+    const Work work(args);
     follow_previous_kernel();
     run_scorer(work, shared);
   } else if (role == 1) {
-    grow_registers<FP8 ? 232 : 192>();
+    grow_registers<HEADS == 32 ? 208 : 192>();
+    const Work work(args);
     follow_previous_kernel();
     run_adder(work, shared);
   } else {
-    shrink_registers<FP8 ? 40 : 80>();
+    shrink_registers<HEADS == 32 ? 56 : 80>();
+    const Work work(args);
     prefetch_slots(work);
     follow_previous_kernel();
     run_loader(work, shared);

@@ -2,7 +2,7 @@
 
 import math
 
-from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
 from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.common import attention
 from mla_dispatch.kernels.variant import Variant
@@ -14,7 +14,7 @@ from mla_dispatch.problem import Problem
 KEYS = 64
 STAGES = 3  # a fourth fits beside 16 heads, and is slower
 # format -> the heads of a block -> the most groups of heads for which it beats a larger one.
-BLOCK_HEADS = {FP8_DS_MLA: {8: 4, 16: 16, 32: math.inf}, BF16: {8: 4, 16: math.inf}}
+BLOCK_HEADS = {FP8_DS_MLA: {8: 4, 16: 16, 32: math.inf}, FP8_V4: {8: 4, 16: math.inf}, BF16: {8: 4, 16: math.inf}}
 PACE_OF_32_HEADS = 0.85
 
 
@@ -25,6 +25,7 @@ def tilings(problem: Problem) -> list[attention.Tiling]:
     # A panel is 128 bytes a head: the weights, and the query that an FP8 block keeps.
     tile_bytes, panels = {
         FP8_DS_MLA: (attention.padded_tile_bytes(problem, KEYS), 4 * STAGES + problem.spec.head_dim // 64),
+        FP8_V4: (attention.padded_tile_bytes(problem, KEYS), 8 * STAGES + problem.spec.head_dim // 64),
         BF16: (KEYS * layout.row_bytes, STAGES),
     }[layout.name]
     for heads, most_groups in BLOCK_HEADS[layout.name].items():

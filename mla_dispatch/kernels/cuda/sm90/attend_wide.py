@@ -1,6 +1,6 @@
 """Attention on wgmma, for 64 heads a block."""
 
-from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.facts import BF16
 from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.common import attention
 from mla_dispatch.kernels.variant import Variant
@@ -10,14 +10,13 @@ from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
 HEADS, KEYS = 64, 64
-PACE_OF_ONE_GROUP = {FP8_DS_MLA: 1, BF16: attention.MEMORY_BOUND_PACE}
 
 
 def tiling(problem: Problem) -> attention.Tiling:
-    defines = attention.cache_defines(problem)
-    program = Program("sm90/attend_wide.cu", attention.ARGUMENTS, 384, attention.ROOMY_SHARED_MEMORY, defines)
-    pace = PACE_OF_ONE_GROUP[problem.kv_layout.name] if problem.spec.num_heads <= HEADS else 1
-    return attention.Tiling(program, HEADS, KEYS, pace)
+    defines = attention.cache_defines(problem, STAGES=2)
+    program = Program("sm90/attend_wide.cu", attention.ARGUMENTS, 512, attention.ROOMY_SHARED_MEMORY, defines)
+    pace = attention.MEMORY_BOUND_PACE if problem.kv_layout.name == BF16 and problem.spec.num_heads <= HEADS else 1
+    return attention.Tiling(program, HEADS, KEYS, pace, persistent=True)
 
 
 def variants(gpu: Gpu) -> list[Variant]:

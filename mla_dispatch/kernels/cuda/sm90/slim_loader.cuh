@@ -14,20 +14,14 @@ struct Slots {
   }
 };
 
-// A layer that reuses another's selection finds the slots gone from L2. Bringing them back needs no wait.
-INLINE void prefetch_slots(const Work& work) {
-  const int thread = threadIdx.x % 128, column = work.column(thread / 2, thread % 2 * 32);
-  if (thread < 2 * Slots::TILES && column < work.args.topk) prefetch(work.slots + column);
-}
-
 // Gives each lane's key one of 32 rows of a tile.
 //
 // A copy asks L2 for a 128-byte line in one piece only if its source and its target lie alike in their lines. Keys
 // start at eight places in a line, and so do the rows. Sorting both by that place, lowest bit first, pairs most of
 // them exactly and the rest nearly. The page is left out, so that the order of the sums does not depend on it.
-INLINE int matching_row(int slot) {
-  static_assert(!FP8 || PITCH % 128 == 16);
-  const u32 place = (u32)slot % PAGE_SIZE * (ROW_BYTES / 16);
+INLINE int matching_row(u32 place_in_page) {
+  static_assert(!FP8 || V4 || PITCH % 128 == 16);
+  const u32 place = place_in_page * (ROW_BYTES / 16);
   u32 before = (1u << threadIdx.x % 32) - 1;
 #pragma unroll
   for (int bit = 4; bit; bit /= 2) {
@@ -38,30 +32,36 @@ INLINE int matching_row(int slot) {
 }
 
 // Two warps share each half of the tile.
-INLINE void fetch_fp8_tile(const Arguments& args, Shared& shared, RingCursor cursor, int2 slots) {
+INLINE void fetch_fp8_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots) {
   const int warp = warp_in_group(), lane = threadIdx.x % 32, slot = warp < 2 ? slots.x : slots.y;
-  const bool any = __any_sync(ALL_LANES, args.holds(slots.x) || args.holds(slots.y));
-  const int row = matching_row(slot);
-  const u32 valid = __reduce_or_sync(ALL_LANES, (u32)args.holds(slot) << row);
+  const bool any = __any_sync(ALL_LANES, pool.holds(slots.x) || pool.holds(slots.y));
+  const int row = V4 ? lane : matching_row(pool.place_in_page(slot));
+  const u32 valid = __reduce_or_sync(ALL_LANES, (u32)pool.holds(slot) << row);
   StageState& state = shared.states[cursor.stage];
   state.emptied.await(cursor.parity ^ 1);
   if (warp % 2 == 0 && lane == 0) ((u32*)&state.valid)[warp / 2] = valid;
-  state.filled.arrive(any ? KEYS / WARPS : 0);
-  if (any && lane / 16 == warp % 2)
-    copy_row(args, shared.tiles[cursor.stage] + (warp / 2 * 32 + row) * PITCH, slot, state.filled);
+  u8* target = shared.tiles[cursor.stage] + (warp / 2 * 32 + row) * PITCH;
+  const bool copies = any && lane / 16 == warp % 2;
+  if constexpr (V4) {
+    if (copies) copy_footer(pool, target + USED_BYTES, slot);
+    state.filled.arrive_with_copies(any ? KEYS / WARPS : 0);
+  } else {
+    state.filled.arrive(any ? KEYS / WARPS : 0);
+  }
+  if (copies) copy_row(pool, target, slot, state.filled);
   __syncwarp();
 }
 
-INLINE void fetch_bf16_tile(const Arguments& args, Shared& shared, RingCursor cursor, int2 slots) {
+INLINE void fetch_bf16_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots) {
   const int thread = threadIdx.x % 128;
-  const u64 valid = args.held_keys(slots.x, slots.y);
+  const u64 valid = pool.held_keys(slots.x, slots.y);
   StageState& state = shared.states[cursor.stage];
   state.emptied.await(cursor.parity ^ 1);
   if (thread == 0) state.valid = valid;
 #pragma unroll
   for (int pass = 0; pass < 4 && valid; ++pass) {
     const int key = 16 * pass + thread / 8, slot = __shfl_sync(ALL_LANES, pass < 2 ? slots.x : slots.y, key % 32);
-    copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], key, args.row(slot), args.holds(slot));
+    copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], key, pool.row(slot), pool.holds(slot));
   }
   state.filled.arrive_with_copies();
 }
@@ -70,8 +70,7 @@ INLINE void fetch_bf16_query(const Work& work, Shared& shared, RingCursor cursor
   const int head = threadIdx.x % 128 / 8;
   StageState& state = shared.states[cursor.stage];
   state.emptied.await(cursor.parity ^ 1);
-  copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], head, work.query(head < work.heads ? head : 0),
-                           head < work.heads);
+  copy_query(shared.tiles[cursor.stage], work, head);
   state.filled.arrive_with_copies();
 }
 
@@ -80,9 +79,7 @@ INLINE void look_ahead(Slots& slots, Work work, int first) {
   if (first >= work.tiles) {
     if (!work.advance()) return;
     first = 0;
-#pragma unroll 1
-    for (int at = threadIdx.x % 128 * 128; at < work.heads * 2 * HEAD_DIM; at += 128 * 128)
-      prefetch(work.query(0) + at);
+    prefetch_query(work);
   }
   slots.load(work, first);
 }
@@ -98,8 +95,8 @@ INLINE void run_loader(Work work, Shared& shared) {
 #pragma unroll
       for (int i = 0; i < Slots::TILES; ++i) {
         if (first + i >= work.tiles) break;
-        if (FP8) fetch_fp8_tile(work.args, shared, cursor, slots.of_tile[i]);
-        else fetch_bf16_tile(work.args, shared, cursor, slots.of_tile[i]);
+        if (FP8) fetch_fp8_tile(work.pool(first + i), shared, cursor, slots.of_tile[i]);
+        else fetch_bf16_tile(work.pool(first + i), shared, cursor, slots.of_tile[i]);
         cursor.advance();
         if (i == 0) look_ahead(next, work, first + Slots::TILES);
       }

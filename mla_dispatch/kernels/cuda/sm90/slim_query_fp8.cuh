@@ -7,14 +7,17 @@ using Products = float[SCALE_TILES + 1][OCTETS][4];
 
 // Eight threads carry a head from global to shared memory, each 16 columns of every 128.
 struct QueryPart {
-  uint4 latent[SCALE_TILES][2] = {}, rope = {};
+  uint4 latent[4][2] = {}, rope = {};
+
+  static INLINE bool is_latent(int i) { return LATENT == 512 || 128 * i + threadIdx.x % 8 * 16 < LATENT; }
 
   INLINE void load(const Work& work, int head) {
     if (head >= work.heads) return;
     const uint4* source = (const uint4*)work.query(head);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) latent[i / 2][i % 2] = source[i / 2 * 16 + threadIdx.x % 8 * 2 + i % 2];
-    if (ROPE) rope = source[LATENT / 8 + threadIdx.x % 8];
+    for (int i = 0; i < 8; ++i)
+      if (is_latent(i / 2)) latent[i / 2][i % 2] = source[i / 2 * 16 + threadIdx.x % 8 * 2 + i % 2];
+    if (ROPE) rope = ((const uint4*)work.query_tail(head))[threadIdx.x % 8];
   }
 
   INLINE void store(Shared& shared, int head) const {
@@ -29,10 +32,10 @@ struct QueryPart {
     if (head >= HEADS) return;
     shared.unscale[head] = range.unscale();
 #pragma unroll
-    for (int tile = 0; tile < SCALE_TILES; ++tile) {
+    for (int i = 0; i < 4 && is_latent(i); ++i) {
       // A lane gets four adjacent FP8 values of a key, and a step takes two of them from each half of 16 columns.
-      const uint4 a = latent[tile][0], b = latent[tile][1];
-      u8* panel = shared.query[2 * tile + part / 4];
+      const uint4 a = latent[i][0], b = latent[i][1];
+      u8* panel = shared.query[2 * i + part / 4];
       *(uint4*)(panel + swizzled(head, part % 4 * 2)) = {range.to_f16(a.x), range.to_f16(a.z), range.to_f16(b.x),
                                                          range.to_f16(b.z)};
       *(uint4*)(panel + swizzled(head, part % 4 * 2 + 1)) = {range.to_f16(a.y), range.to_f16(a.w), range.to_f16(b.y),
@@ -43,7 +46,8 @@ struct QueryPart {
 };
 
 // A span is 32 columns, or two steps of a product. In this order, neighbouring spans add to different products.
-INLINE constexpr int span_at(int cursor) { return cursor % SCALE_TILES * 4 + cursor / SCALE_TILES; }
+constexpr int SPANS = LATENT / 32;
+INLINE constexpr int span_at(int cursor) { return cursor % SCALE_TILES * (SPANS / SCALE_TILES) + cursor / SCALE_TILES; }
 
 INLINE u32 key_row(const u8* tile) {
   const int lane = threadIdx.x % 32;
@@ -75,7 +79,8 @@ INLINE const Shared& stage_query(const Work& work, Shared& shared) {
 
 // So few heads run fastest on mma.sync, with most of the query in registers.
 struct Multiplier {
-  static constexpr int KEPT = OCTETS == 1 ? HEAD_DIM / 32 : 12;  // spans; more would leave no room to load keys ahead
+  // In spans. More would leave no room to load keys ahead.
+  static constexpr int KEPT = OCTETS == 1 ? HEAD_DIM / 32 : V4 ? 8 : 12;
 
   const Shared& shared;
   u32 kept[KEPT][OCTETS][4];
@@ -94,7 +99,7 @@ struct Multiplier {
   INLINE void multiply(Products& products, const u8* tile) const {
     const u32 row = key_row(tile);
 #pragma unroll
-    for (int cursor = 0; cursor < 16; ++cursor) {
+    for (int cursor = 0; cursor < SPANS; ++cursor) {
       u32 bytes[4], keys[2][4], heads[OCTETS][4];
       load_fragments(bytes, row + 32 * span_at(cursor));
       get(heads, span_at(cursor));
@@ -105,7 +110,7 @@ struct Multiplier {
         mma_f16(products[cursor % SCALE_TILES][octet], keys[step], heads[octet][2 * step], heads[octet][2 * step + 1]);
       }
       if (!ROPE || cursor % 8) continue;
-      get(heads, LATENT / 32 + cursor / 8);
+      get(heads, SPANS + cursor / 8);
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; ++i) {
         const int step = i / OCTETS, octet = i % OCTETS;
@@ -120,6 +125,7 @@ struct Multiplier {
 
 // This query is too large for registers, and wgmma reads it where it lies.
 struct Multiplier {
+  static_assert(!V4, "a product for each of its scales does not fit in registers");
   static constexpr int BATCH = 2;  // spans; one batch is converted while the one before it runs
 
   u64 panels;
@@ -158,6 +164,16 @@ struct Multiplier {
 
 #endif
 
+INLINE void read_scales(float (&scales)[SCALE_TILES], const u8* row) {
+  if constexpr (V4) {
+    const uint2 footer = *(const uint2*)(row + USED_BYTES);
+#pragma unroll
+    for (int t = 0; t < SCALE_TILES; ++t) scales[t] = power_of_two(__byte_perm(t < 4 ? footer.x : footer.y, 0, 0x4440 + t % 4));
+  } else {
+    *(float4*)scales = *(const float4*)(row + LATENT);
+  }
+}
+
 struct Query {
   const Shared& shared;
   const Multiplier multiplier;
@@ -170,7 +186,7 @@ struct Query {
     multiplier.multiply(products, tile);
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
-      *(float4*)scales[k] = *(const float4*)(tile + held_key(k) * PITCH + LATENT);
+      read_scales(scales[k], tile + held_key(k) * PITCH);
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         float latent = 0;

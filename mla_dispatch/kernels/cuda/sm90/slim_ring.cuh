@@ -1,10 +1,10 @@
 // What the three warpgroups of attend_slim.cu share. The build also defines BLOCK_HEADS.
 #pragma once
-#include "common/rows.cuh"
-#include "sm90/wgmma.cuh"
+#include "sm90/gather.cuh"
 
-constexpr int HEADS = BLOCK_HEADS, KEYS = 64, WARPS = 4;
-constexpr int SCALE_TILES = FP8 ? 4 : 1;  // a bf16 row counts as one, whose scale is not used
+constexpr int HEADS = BLOCK_HEADS;
+constexpr int SCALE_TILES = V4 ? 7 : FP8 ? 4 : 1;  // a bf16 row counts as one, whose scale is not used
+constexpr int WEIGHT_PANELS = SCALE_TILES + V4;  // V4's RoPE columns have their own, in bf16
 constexpr int OCTETS = HEADS / 8;
 constexpr int HELD = HEADS / 4;          // heads a lane holds: two of each eight
 constexpr int HEAD_PANEL = HEADS * 128;  // bytes: 64 columns of each head, swizzled
@@ -36,7 +36,7 @@ struct Shared {
 #if FP8
   u8 query[HEAD_DIM / 64][HEAD_PANEL];
 #endif
-  u8 weights[STAGES][SCALE_TILES][HEAD_PANEL];  // the probabilities, once times each tile's scales
+  u8 weights[STAGES][WEIGHT_PANELS][HEAD_PANEL];  // the probabilities, once times each tile's scales
   u8 tiles[STAGES][TILE_BYTES];
   StageState states[STAGES];
   // The rest, like `query`, is the scorer's own.
@@ -46,8 +46,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-INLINE int warp_in_group() { return threadIdx.x / 32 % WARPS; }
-INLINE int held_head(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+INLINE int held_head(int i, u32 lane = threadIdx.x) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 INLINE int held_key(int k) { return 16 * warp_in_group() + 8 * k + threadIdx.x % 32 / 4; }
 
 INLINE float larger(float a, float b) { return fmaxf(a, b); }

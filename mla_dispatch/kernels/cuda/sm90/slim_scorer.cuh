@@ -33,17 +33,19 @@ struct Scorer {
     }
   }
 
-  INLINE void store_weights(u8 (&panels)[SCALE_TILES][HEAD_PANEL], const Logits& weights, const Scales& scales) const {
+  INLINE void store_weights(u8 (&panels)[WEIGHT_PANELS][HEAD_PANEL], const Logits& weights, const Scales& scales) const {
     const int lane = threadIdx.x % 32, chunk = 2 * warp_in_group() + lane / 8 % 2;
     if constexpr (FP8) {
 #pragma unroll
-      for (int i = 0; i < 2 * OCTETS; ++i) {
-        const int octet = i / 2, first_tile = i % 2 * 2;
+      for (int i = 0; i < OCTETS * WEIGHT_PANELS; i += 2) {
+        const int octet = i / WEIGHT_PANELS, first_tile = i % WEIGHT_PANELS;
         u32 blocks[4];
 #pragma unroll
         for (int b = 0; b < 4; ++b) {
-          const float scale = scales[b % 2][first_tile + b / 2] * scale_range.gain();
-          blocks[b] = pack_f16(weights[b % 2][2 * octet] * scale, weights[b % 2][2 * octet + 1] * scale);
+          const int tile = first_tile + b / 2;
+          const float scale = (tile < SCALE_TILES ? scales[b % 2][tile % SCALE_TILES] : 1) * scale_range.gain();
+          const float low = weights[b % 2][2 * octet] * scale, high = weights[b % 2][2 * octet + 1] * scale;
+          blocks[b] = tile < SCALE_TILES ? pack_f16(low, high) : pack_bf16(low, high);
         }
         store_transposed(panels[first_tile + lane / 16] + swizzled(8 * octet + lane % 8, chunk), blocks);
       }

@@ -13,34 +13,37 @@ INLINE void copy_to_panels(u8* panels, int row, const u8* source, bool exists) {
   for (int i = 0; i < COLUMNS / 64; ++i) copy_or_zero(target + i * PANEL_BYTES, source + 128 * i + 16 * part, exists);
 }
 
-// Groups of eight rows are 1,024 bytes apart, whichever way the panel is read. Add bytes / 16 to move it.
+// Groups of eight rows are 1,024 bytes apart, and further columns are in the next panel. Add bytes / 16 to move it.
 INLINE u64 panel_descriptor(const void* panel) {
-  return (u64)(shared_address(panel) >> 4 & 0x3fff) | 64ull << 16 | 64ull << 32 | 1ull << 62;
+  return (u64)(shared_address(panel) >> 4 & 0x3fff) | (u64)PANEL_BYTES / 16 << 16 | 64ull << 32 | 1ull << 62;
 }
 
 #define FRAGMENT(d, i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define FRAGMENTS(d) \
   FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3), FRAGMENT(d, 4), FRAGMENT(d, 5), FRAGMENT(d, 6), \
       FRAGMENT(d, 7)
-#define WGMMA                                                                                          \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "                                              \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
-  "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+ "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+ ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d += a @ b^T
-INLINE void wgmma_rows(float (*d)[4], u64 a, u64 b) {
-  asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;" : FRAGMENTS(d) : "l"(a), "l"(b) : "memory");
+INLINE void wgmma_rows(float (&d)[8][4], u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+               : FRAGMENTS(d) : "l"(a), "l"(b) : "memory");
 }
 
-// d += a @ b
+#define WGMMA_COLUMNS "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, "
+
+// d += a @ b, over two panels of `b`
 INLINE void wgmma_columns(float (*d)[4], u64 a, u64 b) {
-  asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 1;" : FRAGMENTS(d) : "l"(a), "l"(b) : "memory");
+  asm volatile(WGMMA_COLUMNS "%64, %65, 1, 1, 1, 0, 1;" : FRAGMENTS(d), FRAGMENTS((d + 8)) : "l"(a), "l"(b) : "memory");
 }
 
-// d += a @ b, with `a` in registers
+// The same, with `a` in registers
 INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
-  asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-               : FRAGMENTS(d)
+  asm volatile(WGMMA_COLUMNS "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+               : FRAGMENTS(d), FRAGMENTS((d + 8))
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
                : "memory");
 }

@@ -1,0 +1,47 @@
+// What attend_slim.cu and attend_wide.cu share to bring slots, rows and queries in. A warpgroup does each together.
+#pragma once
+#include "common/rows.cuh"
+#include "sm90/wgmma.cuh"
+
+constexpr int KEYS = 64, WARPS = 4;
+
+INLINE int warp_in_group() { return threadIdx.x / 32 % WARPS; }
+
+// For code that seldom runs. The compiler would otherwise work its addresses out once, and spill them.
+INLINE int thread_in_group_anew() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % 128;
+}
+
+INLINE void copy_footer(const Pool& pool, u8* target, int slot) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(pool.footer(slot)),
+               "n"(FOOTER_BYTES), "r"(pool.holds(slot) ? FOOTER_BYTES : 0)
+               : "memory");
+}
+
+// A layer that reuses another's selection finds the slots gone from L2. Bringing them back needs no wait.
+template <typename Work>
+INLINE void prefetch_slots(const Work& work) {
+  const int thread = threadIdx.x % 128;
+  const int* address;
+  if (work.find_slot(thread / 2, thread % 2 * 32, address) && thread < 8) prefetch(address);
+}
+
+template <typename Work>
+INLINE void prefetch_query(const Work& work) {
+  const int at = threadIdx.x % 8 * 128;
+#pragma unroll 1
+  for (int head = threadIdx.x % 128 / 8; head < work.heads; head += 16) {
+    if (at < 2 * (HEAD_DIM - 64)) prefetch(work.query(head) + at);
+    if (at == 0) prefetch(work.query_tail(head));
+  }
+}
+
+// Eight adjacent threads copy a head, or zeros for one that the share lacks.
+template <typename Work>
+INLINE void copy_query(u8* panels, const Work& work, int head) {
+  const bool exists = head < work.heads;
+  copy_to_panels<HEAD_DIM - 64>(panels, head, work.query(exists ? head : 0), exists);
+  copy_to_panels<64>(panels + (HEAD_DIM / 64 - 1) * PANEL_BYTES, head, work.query_tail(exists ? head : 0), exists);
+}
