@@ -7,7 +7,7 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch import reference
-from mla_dispatch.facts import BF16, FP8_DS_MLA
+from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
 from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.gpu import read_gpu
@@ -63,8 +63,8 @@ def assert_attends(run, kv, q, slots):
     assert_close_to_reference(*run(AttendArgs(kv, q, slots, want_lse=True)), kv, q, slots)
 
 
-def assert_close_to_reference(out, lse, kv, q, slots):
-    expected, expected_lse = reference.attend(kv, q, slots, SCALE)
+def assert_close_to_reference(out, lse, kv, q, slots, **options):
+    expected, expected_lse = reference.attend(kv, q, slots, SCALE, **options)
     for token, (row, expected_row) in enumerate(zip(out.cpu(), expected.cpu(), strict=True)):
         assert reference.relative_error(row, expected_row) < 5e-3, token
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-3)
@@ -94,9 +94,38 @@ def test_attend(device, name, as_sm, rope_dim, cache_format):
 
 
 @pytest.mark.usefixtures("_every_split")
-@pytest.mark.parametrize("heads", [8, 16, 40])
+@pytest.mark.parametrize(("name", "heads"), [("attend_slim", 8), ("attend_slim", 21), ("attend_wide", 70)])
+@pytest.mark.parametrize("cache_format", [FP8_V4, BF16])
+def test_wide_lists_of_two_pools_end_at_their_last_key(device, name, heads, cache_format):
+    spec = md.ModelSpec(heads, 64, 4001, SCALE, 448, value_dim=512, sinks=True, window=130)
+    problem, tokens = Problem(spec, cache_format), 70
+
+    def pool(page_size):
+        gains = 2 ** torch.randint(-6, 2, (SLOTS, 8, 1), device=device).float()  # another scale for each 64 columns
+        rows = (torch.randn(SLOTS, 8, 64, device=device) * gains).flatten(1)
+        layout = problem.kv_layout
+        shape = SLOTS // page_size, page_size, layout.row_bytes // layout.element_bytes
+        pages = torch.empty(shape, dtype=layout.dtype, device=device)
+        return layout.fill(pages, layout.encode(rows[:, :448], rows[:, 448:]))
+
+    def lists(width):
+        slots = torch.randint(SLOTS, (tokens, width), dtype=torch.int32, device=device)
+        lengths = (torch.rand(tokens, 1, device=device) ** 3 * 1.2 * width).int()
+        slots[torch.arange(width, device=device) >= lengths] = -1
+        slots[torch.arange(0, tokens, 3), torch.randint(width, (24,))] = 7  # a lone key, after a gap
+        slots[1] = -1
+        return slots
+
+    kv, slots, window = pool(2), lists(4001), (pool(256), lists(130))
+    q, sink = torch.randn(tokens, heads, 512, device=device).bfloat16(), torch.randn(heads, device=device) * 3
+    result = kernel_for(name, problem, device)(AttendArgs(kv, q, slots, None, True, None, sink, *window))
+    assert_close_to_reference(*result, kv, q, slots, latent_dim=448, value_dim=512, sink=sink, window=window)
+
+
+@pytest.mark.usefixtures("_every_split")
+@pytest.mark.parametrize(("name", "heads"), [*product(["attend_slim"], [8, 16, 40]), ("attend_wide", 70)])
 @pytest.mark.parametrize("cache_format", CACHE_FORMATS)
-def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads, cache_format):
+def test_a_block_keeps_nothing_from_its_earlier_rows(device, name, heads, cache_format):
     problem = Problem(md.ModelSpec(heads, 64, 320, SCALE), cache_format)
     tokens = 3 * read_gpu(device.index).sm_count + 5
     kv = random_cache(problem, device, 10 ** torch.linspace(-2, 1, SLOTS, device=device)[:, None])
@@ -106,7 +135,7 @@ def test_a_block_keeps_nothing_from_its_earlier_rows(device, heads, cache_format
     slots = 64 + (torch.rand(tokens, 320, device=device) * reach).int()
     slots[torch.arange(320, device=device) >= torch.randint(-60, 500, (tokens, 1), device=device)] = -1
     slots[::7, 5] = 0  # a NaN row, which must stay in its own token
-    run, healthy = kernel_for("attend_slim", problem, device), torch.arange(tokens, device=device) % 7 > 0
+    run, healthy = kernel_for(name, problem, device), torch.arange(tokens, device=device) % 7 > 0
     out, lse = run(AttendArgs(kv, q, slots, want_lse=True))
     assert out[~healthy].isnan().all()
     assert_close_to_reference(out[healthy], lse[healthy], kv, q[healthy], slots[healthy])

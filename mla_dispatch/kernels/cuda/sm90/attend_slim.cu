@@ -20,12 +20,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_co
   }
   __syncthreads();
   if (role == 0) {
-    grow_registers<HEADS == 32 ? 240 : 232>();
+    grow_registers<232>();
     const Work work(args);
     follow_previous_kernel();
     run_scorer(work, shared);
   } else if (role == 1) {
-    grow_registers<HEADS == 32 ? 208 : 192>();
+    grow_registers<HEADS == 32 ? 216 : 192>();
     const Work work(args);
     follow_previous_kernel();
     run_adder(work, shared);

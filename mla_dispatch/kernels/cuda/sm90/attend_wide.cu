@@ -171,7 +171,6 @@ INLINE void run_follower(Work work, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(512, 1) attend_wide(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  const Work work(args);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (threadIdx.x < 2 * STAGES) {
     StageState& state = shared.states[threadIdx.x / 2];
@@ -180,19 +179,23 @@ extern "C" __global__ void __launch_bounds__(512, 1) attend_wide(const __grid_co
   __syncthreads();
   if (role == 0) {
     grow_registers<FP8 ? 200 : 224>();
+    const Work work(args);
     follow_previous_kernel();
     run_leader(work, shared);
   } else if (role == 1) {
     grow_registers<160>();
+    const Work work(args);
     follow_previous_kernel();
     run_follower(work, shared);
   } else if (role == 2) {
     shrink_registers<!FP8 ? 64 : V4 ? 72 : 80>();
+    const Work work(args);
     prefetch_slots(work);
     follow_previous_kernel();
     run_loader<LEFT>(work, shared);
   } else {
     shrink_registers<!FP8 ? 64 : V4 ? 80 : 72>();
+    const Work work(args);
     follow_previous_kernel();
     run_loader<RIGHT>(work, shared);
   }

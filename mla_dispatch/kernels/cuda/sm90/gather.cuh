@@ -20,6 +20,39 @@ INLINE void copy_footer(const Pool& pool, u8* target, int slot) {
                : "memory");
 }
 
+// Ends a share at its last key, as a list may be far wider than what it holds. A full list costs only the barrier.
+template <int WARPGROUPS>
+struct Trimmer {
+  static constexpr int PERIOD = 4;  // in tiles
+
+  int used_by_warp[WARPGROUPS * WARPS];
+
+  // All loaders call this before `tile`, which is kept. They agree on the end even if the slots change under them.
+  // Gives whether it looked, which once in a share is enough.
+  template <typename Work>
+  INLINE bool trim(Work& work, int tile, bool has_keys, int barrier) {
+    if (tile % PERIOD < PERIOD - 1 || tile + PERIOD >= work.tiles) return false;
+    if (__any_sync(ALL_LANES, barrier_any(barrier, has_keys, WARPGROUPS))) return false;
+    const int thread = threadIdx.x % (128 * WARPGROUPS);
+    int used = tile + 1;
+#pragma unroll 1
+    for (int first = tile + 1; first < work.tiles; first += 16 * WARPGROUPS) {
+      int slots[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) slots[i] = work.slot(first + thread / KEYS + 2 * WARPGROUPS * i, thread % KEYS);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int later = first + thread / KEYS + 2 * WARPGROUPS * i;
+        if (later < work.tiles && work.pool(later).holds(slots[i])) used = later + 1;
+      }
+    }
+    used_by_warp[thread / 32] = __reduce_max_sync(ALL_LANES, used);
+    barrier_wait(barrier, WARPGROUPS);
+    work.tiles = __reduce_max_sync(ALL_LANES, used_by_warp[thread % (WARPGROUPS * WARPS)]);
+    return true;
+  }
+};
+
 // A layer that reuses another's selection finds the slots gone from L2. Bringing them back needs no wait.
 template <typename Work>
 INLINE void prefetch_slots(const Work& work) {

@@ -127,14 +127,15 @@ INLINE void run_adder(Work work, Shared& shared) {
     }
     Sums sums = {};
     const float sink_by_lane = work.sink(threadIdx.x % 32);
-    for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
+    for (bool last = false; !last; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.weighed.await(cursor.parity);
       if (state.valid) {
         if (state.rescale) rescale(sums, state);
         add_values(sums, shared, cursor.stage);
       }
-      if (tile + 1 == work.tiles) store(work, sums, state, sink_by_lane);
+      last = state.last;
+      if (last) store(work, sums, state, sink_by_lane);
       state.emptied.arrive();
     }
   } while (work.advance());

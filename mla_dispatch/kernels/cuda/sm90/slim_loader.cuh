@@ -4,7 +4,7 @@
 
 // The slots of a few tiles, read together. Lane l has those of keys l and 32 + l.
 struct Slots {
-  static constexpr int TILES = 4;
+  static constexpr int TILES = Trimmer<1>::PERIOD;
   int2 of_tile[TILES];
 
   INLINE void load(const Work& work, int first) {
@@ -32,14 +32,14 @@ INLINE int matching_row(u32 place_in_page) {
 }
 
 // Two warps share each half of the tile.
-INLINE void fetch_fp8_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots) {
+INLINE void fetch_fp8_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots, bool last) {
   const int warp = warp_in_group(), lane = threadIdx.x % 32, slot = warp < 2 ? slots.x : slots.y;
   const bool any = __any_sync(ALL_LANES, pool.holds(slots.x) || pool.holds(slots.y));
   const int row = V4 ? lane : matching_row(pool.place_in_page(slot));
   const u32 valid = __reduce_or_sync(ALL_LANES, (u32)pool.holds(slot) << row);
   StageState& state = shared.states[cursor.stage];
   state.emptied.await(cursor.parity ^ 1);
-  if (warp % 2 == 0 && lane == 0) ((u32*)&state.valid)[warp / 2] = valid;
+  if (warp % 2 == 0 && lane == 0) ((u32*)&state.valid)[warp / 2] = valid, state.last = last;
   u8* target = shared.tiles[cursor.stage] + (warp / 2 * 32 + row) * PITCH;
   const bool copies = any && lane / 16 == warp % 2;
   if constexpr (V4) {
@@ -52,12 +52,12 @@ INLINE void fetch_fp8_tile(const Pool& pool, Shared& shared, RingCursor cursor, 
   __syncwarp();
 }
 
-INLINE void fetch_bf16_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots) {
+INLINE void fetch_bf16_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots, bool last) {
   const int thread = threadIdx.x % 128;
   const u64 valid = pool.held_keys(slots.x, slots.y);
   StageState& state = shared.states[cursor.stage];
   state.emptied.await(cursor.parity ^ 1);
-  if (thread == 0) state.valid = valid;
+  if (thread == 0) state.valid = valid, state.last = last;
 #pragma unroll
   for (int pass = 0; pass < 4 && valid; ++pass) {
     const int key = 16 * pass + thread / 8, slot = __shfl_sync(ALL_LANES, pass < 2 ? slots.x : slots.y, key % 32);
@@ -90,13 +90,20 @@ INLINE void run_loader(Work work, Shared& shared) {
   next.load(work, 0);
   do {
     if (!FP8) fetch_bf16_query(work, shared, cursor), cursor.advance();
+    bool trimmed = false;
     for (int first = 0; first < work.tiles; first += Slots::TILES) {
       const Slots slots = next;
 #pragma unroll
       for (int i = 0; i < Slots::TILES; ++i) {
         if (first + i >= work.tiles) break;
-        if (FP8) fetch_fp8_tile(work.pool(first + i), shared, cursor, slots.of_tile[i]);
-        else fetch_bf16_tile(work.pool(first + i), shared, cursor, slots.of_tile[i]);
+        const Pool pool = work.pool(first + i);
+        const int2 held = slots.of_tile[i];
+        if (i + 1 == Slots::TILES && !trimmed) {
+          trimmed = shared.trimmer.trim(work, first + i, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
+          if (trimmed) look_ahead(next, work, first + Slots::TILES);
+        }
+        if (FP8) fetch_fp8_tile(pool, shared, cursor, held, first + i + 1 == work.tiles);
+        else fetch_bf16_tile(pool, shared, cursor, held, first + i + 1 == work.tiles);
         cursor.advance();
         if (i == 0) look_ahead(next, work, first + Slots::TILES);
       }

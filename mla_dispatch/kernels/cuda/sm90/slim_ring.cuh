@@ -13,7 +13,7 @@ constexpr int HEAD_PANEL = HEADS * 128;  // bytes: 64 columns of each head, swiz
 // so they are swizzled into panels.
 constexpr int TILE_BYTES = KEYS * (FP8 ? PITCH : USED_BYTES);
 
-constexpr int SCORER_BARRIER = 1;
+constexpr int SCORER_BARRIER = 1, LOADER_BARRIER = 2;
 
 using Work = Share<HEADS, KEYS>;
 
@@ -28,6 +28,7 @@ struct StageState {
   float4 totals[HEADS];  // by warp. This, `tops` and `unit` come with a share's last tile
   float tops[HEADS];
   float unit;
+  int last;  // whether the tile is its share's last
   int rescale;  // whether what was summed before must be multiplied by `factors`
   float factors[HEADS];
 };
@@ -39,6 +40,7 @@ struct Shared {
   u8 weights[STAGES][WEIGHT_PANELS][HEAD_PANEL];  // the probabilities, once times each tile's scales
   u8 tiles[STAGES][TILE_BYTES];
   StageState states[STAGES];
+  Trimmer<1> trimmer;
   // The rest, like `query`, is the scorer's own.
   float4 best_by_warp[HEADS];
   uint4 scale_by_warp;

@@ -102,11 +102,12 @@ INLINE void run_scorer(Work work, Shared& shared) {
   do {
     const Query query(work, shared, cursor);
     Scorer scorer;
-    for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
+    for (bool last = false; !last; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.filled.await(cursor.parity);
       if (state.valid) scorer.weigh_tile(shared, query, cursor.stage, work.args.scale_log2);
-      if (tile + 1 == work.tiles) scorer.conclude(state);
+      last = state.last;
+      if (last) scorer.conclude(state);
       state.weighed.arrive();
     }
   } while (work.advance());

@@ -122,12 +122,12 @@ INLINE void barrier_wait(int barrier, int warpgroups) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(128 * warpgroups) : "memory");
 }
 
-// A barrier for one warpgroup, which tells whether any of its threads says yes.
-INLINE bool barrier_any(int barrier, bool yes) {
+// A barrier that tells whether any of its threads says yes.
+INLINE bool barrier_any(int barrier, bool yes, int warpgroups = 1) {
   int any;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.b32 %0, 1, 0, p; }"
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, %1, %3, p; selp.b32 %0, 1, 0, p; }"
                : "=r"(any)
-               : "r"(barrier), "r"((int)yes)
+               : "r"(barrier), "r"((int)yes), "r"(128 * warpgroups)
                : "memory");
   return any;
 }

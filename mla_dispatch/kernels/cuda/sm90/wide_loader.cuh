@@ -6,27 +6,26 @@ constexpr int PASSES = KEYS / 16;
 
 INLINE int carried_key(int pass) { return 16 * pass + threadIdx.x % 128 / 8; }
 
-// Lane l has the slots of keys l and 32 + l.
-struct TileSlots {
-  int low = -1, high = -1;
-  int is_window = false, last = false, exists = false;
-
-  INLINE int carried(int pass) const { return __shfl_sync(ALL_LANES, pass < 2 ? low : high, carried_key(pass) % 32); }
-};
-
 // Goes through the tiles of all the block's shares.
 struct TileWalk {
   Work work;
-  int tile = 0;
+  int tile = 0, trimmed = false;
+  int low, high;  // lane l has the slots of keys l and 32 + l
 
-  INLINE TileSlots next() {
-    if (tile == work.tiles) {
-      if (!work.advance()) return {};
-      tile = 0;
+  INLINE TileWalk(const Work& first) : work(first) { read_slots(); }
+
+  INLINE void read_slots() { low = work.slot(tile, threadIdx.x % 32), high = work.slot(tile, 32 + threadIdx.x % 32); }
+  INLINE int carried(int pass) const { return __shfl_sync(ALL_LANES, pass < 2 ? low : high, carried_key(pass) % 32); }
+
+  // Gives whether there was one more.
+  INLINE bool advance() {
+    if (++tile == work.tiles) {
+      if (!work.advance()) return false;
+      tile = 0, trimmed = false;
       if (threadIdx.x >= 384) prefetch_query(work);
     }
-    const int lane = threadIdx.x % 32, now = tile++;
-    return {work.slot(now, lane), work.slot(now, 32 + lane), work.pool(now).is_window, tile == work.tiles, true};
+    read_slots();
+    return true;
   }
 };
 
@@ -64,12 +63,12 @@ struct Rows {
   uint4 pieces[PASSES][2], rope[PASSES];
   u32 scales;  // a row's threads 2p and 2p + 1 have those of pass p: a piece's each, or under V4 the side's four
 
-  INLINE void load(const Pool& pool, const TileSlots& slots) {
+  INLINE void load(const Pool& pool, const TileWalk& walk) {
     const int part = threadIdx.x % 8;
     int scaled_slot = -1;
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int slot = slots.carried(pass);
+      const int slot = walk.carried(pass);
       const u8* row = pool.holds(slot) ? pool.row(slot) : (const u8*)zero_row;
       pieces[pass][0] = ((const uint4*)(row + 256 * SIDE))[part];
       if (IS_SHORT) *(uint2*)&pieces[pass][1] = ((const uint2*)(row + 384))[part];
@@ -136,10 +135,10 @@ struct Rows {
   const u8* rows[PASSES];
   bool held[PASSES];
 
-  INLINE void load(const Pool& pool, const TileSlots& slots) {
+  INLINE void load(const Pool& pool, const TileWalk& walk) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int slot = slots.carried(pass);
+      const int slot = walk.carried(pass);
       rows[pass] = pool.row(slot), held[pass] = pool.holds(slot);
     }
   }
@@ -159,15 +158,16 @@ struct Rows {
 
 template <int SIDE>
 INLINE void run_loader(const Work& work, Shared& shared) {
-  TileWalk walk = {work};
+  TileWalk walk(work);
   RingCursor cursor;
-  for (TileSlots slots = walk.next(); slots.exists; cursor.advance()) {
-    const Pool pool = {work.args, WINDOW && slots.is_window};
-    const u64 valid = pool.held_keys(slots.low, slots.high);
-    const int last = slots.last;
+  for (bool more = true; more; cursor.advance()) {
+    const Pool pool = walk.work.pool(walk.tile);
+    const u64 valid = pool.held_keys(walk.low, walk.high);
+    if (!walk.trimmed) walk.trimmed = shared.trimmer.trim(walk.work, walk.tile, valid, LOADERS_BARRIER);
+    const int last = walk.tile + 1 == walk.work.tiles;
     Rows<SIDE> rows;
-    rows.load(pool, slots);
-    slots = walk.next();
+    rows.load(pool, walk);
+    more = walk.advance();
     StageState& state = shared.states[cursor.stage];
     state.emptied[SIDE].await(cursor.parity ^ 1);
     if (SIDE == LEFT && threadIdx.x % 128 == 0) state.valid = valid, state.last = last;

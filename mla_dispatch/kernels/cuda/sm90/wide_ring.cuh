@@ -37,7 +37,14 @@ struct Shared {
   Handover handovers[32];   // by quad
   Conclusion conclusions[32];
   StageState states[STAGES];
+  Trimmer<2> trimmer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-enum Barrier { WEIGHTS_READY = 1, WEIGHTS_TAKEN, CONCLUDED, OWN_BARRIER };  // the last plus a warpgroup's number
+enum Barrier {
+  WEIGHTS_READY = 1,
+  WEIGHTS_TAKEN,
+  CONCLUDED,
+  LOADERS_BARRIER,
+  OWN_BARRIER
+};  // the last plus a warpgroup's number
