@@ -81,7 +81,7 @@ INLINE void run_leader(Work work, Shared& shared) {
     barrier_wait(OWN_BARRIER + LEFT, 1);
 
     // The follower is let go on a tile only after the next one's logits, so that it works during their softmax.
-    for (bool follower_waits = false;; follower_waits = DELAY, cursor.advance()) {
+    for (bool follower_waits = false;; follower_waits = true, cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       await_side(state, LEFT, cursor.parity);
       const u64 valid = state.valid;
@@ -113,14 +113,14 @@ INLINE void run_leader(Work work, Shared& shared) {
           store_fragments(shared.weights + swizzled(thread / 32 * 16 + thread % 16, 2 * i + thread / 16 % 2), weights[i]);
         if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
         publish_to_async();
-        if (last || !DELAY) barrier_arrive(WEIGHTS_READY, 2);
+        if (last) barrier_arrive(WEIGHTS_READY, 2);
         add_values(sums, weights, shared.tiles[cursor.stage][0]);
       } else {
         if (follower_waits) barrier_arrive(WEIGHTS_READY, 2);
         state.filled[RIGHT].await(cursor.parity);
         barrier_wait(WEIGHTS_TAKEN, 2);
         if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
-        if (last || !DELAY) barrier_arrive(WEIGHTS_READY, 2);
+        if (last) barrier_arrive(WEIGHTS_READY, 2);
       }
       if (last) break;
       state.emptied[LEFT].arrive();

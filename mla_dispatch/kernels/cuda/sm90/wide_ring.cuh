@@ -2,10 +2,6 @@
 #pragma once
 #include "sm90/gather.cuh"
 
-#ifndef DELAY
-#define DELAY FP8
-#endif
-
 constexpr int HEADS = 64, PANELS = HEAD_DIM / 64;
 
 using Work = Share<HEADS, KEYS>;
