@@ -239,10 +239,15 @@ kernels:
         nvcc: "12.8"
         # 0.7 cannot stand beside the DeepGEMM for torch 2.11.
         install: &flashinfer
+          - cuda: ==12.* # or it would bring the cuda-bindings of CUDA 13
+            unless: [flashinfer-cubin, flashinfer-jit-cache, flashinfer-python>=0.6.14]
+            command: pip install "flashinfer-python>=0.6.14,<0.7" "cuda-python<13"
           - torch: ">=2.12"
+            cuda: ">=13"
             unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
             command: pip install "flashinfer-python>=0.6.14"
-          - unless: [flashinfer-cubin, flashinfer-jit-cache]
+          - cuda: ">=13"
+            unless: [flashinfer-cubin, flashinfer-jit-cache]
             command: pip install "flashinfer-python>=0.6.14,<0.7"
       cudagraph: true
       checked: {120: contract, 121: contract}

@@ -37,7 +37,8 @@ def _scaled(text: str, unit: str) -> Fraction:
     number = r"[0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5}"
     if not (found := re.fullmatch(rf"(?P<number>({number})(\.[0-9]{{1,9}})?) ?{unit}", text.strip().lower())):
         return Fraction(0)
-    return Fraction(found["number"].replace(",", "")) * 1024 ** PREFIXES.index(found["prefix"])
+    value = Fraction(found["number"].replace(",", "")) * 1024 ** PREFIXES.index(found["prefix"])
+    return value if value < 1 << 62 else Fraction(0)
 
 
 def config_source(model: str) -> str:
@@ -53,8 +54,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a preset ({', '.join(PRESETS)}), a config.json or its folder, or a Hugging Face model id",
     )
     parser.add_argument("--tp", type=positive_int, default=1, metavar="N", help="tensor-parallel ranks")
+    parser.add_argument("--layer", type=int, metavar="N", help="a layer of the kind to plan for, if there are several")
     parser.add_argument("--kv-cache-dtype", default="auto", metavar="D", help="auto, fp8 or bf16")
 
 
 def spec_from(args: argparse.Namespace) -> ModelSpec:
-    return ModelSpec.from_config(config_source(args.model), tensor_parallel=args.tp)
+    return ModelSpec.from_config(config_source(args.model), tensor_parallel=args.tp, layer=args.layer)

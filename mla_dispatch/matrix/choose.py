@@ -61,9 +61,7 @@ def decide(matrix: Matrix, environment: Environment, problem: "Problem", options
         for rule, _, obstacles in assessed:
             if all(band.rule is not rule for band in bands):
                 found = obstacles or [_why_unused(rule, choices, calls, bands)]
-                reason = "; ".join(obstacle.reason for obstacle in found)
-                fix = next((obstacle.fix for obstacle in found if obstacle.fix), None)
-                rejected.append(Rejection(op, rule.backend, rule.id, reason, fix, any(o.routine for o in found)))
+                rejected.append(_rejection(op, rule, found))
         if not served:
             note = _beyond_version_1(problem, op) if matrix.version == 1 else None
             if note := note or _who_could_serve(op, rules, facts, options.forced.get(op)):
@@ -114,13 +112,25 @@ def _merged(pieces: Sequence[Band | None]) -> tuple[Band, ...]:
     return (*bands[:-1], replace(bands[-1], max_tokens=None))
 
 
+def _rejection(op: str, rule: Rule, obstacles: Sequence[Obstacle]) -> Rejection:
+    return Rejection(
+        op,
+        rule.backend,
+        rule.id,
+        reason="; ".join(obstacle.reason for obstacle in obstacles),
+        fix=next((obstacle.fix for obstacle in obstacles if obstacle.fix), None),
+        routine=any(obstacle.routine for obstacle in obstacles),
+        unsuited=any(obstacle.unsuited for obstacle in obstacles),
+    )
+
+
 def _why_unused(rule: Rule, choices: Sequence[Choice], calls: Sequence[Call], bands: Sequence[Band]) -> Obstacle:
     """For a rule that nothing stops from running. `calls` has one call of each kind that the plan must serve."""
     possible = [facts for facts, features in calls if not shortfalls(rule, facts, features)]
     misses = sorted(filter(None, (shortfalls(rule, *call) for call in calls)), key=len)
     nearest = "; ".join(misses[0]) if misses else ""
     if not possible:
-        return Obstacle(nearest)
+        return Obstacle(nearest, unsuited=True)
     if not bands:
         return Obstacle(f"does not cover the whole plan: {nearest or 'needs other rules for the remaining calls'}")
     chosen = " and ".join(dict.fromkeys(band.rule.id for band in bands))

@@ -45,6 +45,7 @@ class Rejection:
     reason: str
     fix: str | None = None
     routine: bool = False  # it is another device's kernel, or merely ranks lower
+    unsuited: bool = False  # it does not take this model or cache
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,32 @@
 """A decision as plain text."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from mla_dispatch.errors import printable
 from mla_dispatch.facts import OPS, ROUTES
 from mla_dispatch.matrix.decision import Band, Decision
 
+if TYPE_CHECKING:
+    from mla_dispatch.spec import ModelSpec
+
+
+def describe_geometry(spec: "ModelSpec") -> str:
+    parts = {
+        f"{spec.num_heads} heads": True,
+        f"{spec.index_heads} index heads, topk {spec.topk}": spec.index_heads,
+        f"up to {spec.topk} entries": spec.topk and not spec.index_heads,
+        f"window {spec.window}": spec.window,
+        "sinks": spec.sinks,
+    }
+    return ", ".join(part for part, holds in parts.items() if holds)
+
 
 def describe_problem(decision: Decision) -> str:
     problem, gpu = decision.problem, decision.environment.gpu
-    spec = problem.spec
     return (
-        f"{f'{gpu.name} (SM{gpu.sm})' if gpu else 'CPU'}: {spec.num_heads} heads, {spec.index_heads} index heads, "
-        f"topk {spec.topk}, {problem.cache_format} cache, {problem.index_format} indexer cache, "
+        f"{f'{gpu.name} (SM{gpu.sm})' if gpu else 'CPU'}: {describe_geometry(problem.spec)}, "
+        f"{problem.cache_format} cache, {problem.index_format} indexer cache, "
         f"pages of {problem.page_size}, up to {problem.max_tokens} tokens and {problem.max_context} of context"
     )
 

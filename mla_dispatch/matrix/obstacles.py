@@ -16,6 +16,7 @@ class Obstacle:
     reason: str
     fix: str | None = None
     routine: bool = False  # it is another device's kernel, or a slower one
+    unsuited: bool = False  # it does not take this model or cache
 
 
 def unmet(conditions: Conditions, facts: Mapping[str, Fact]) -> list[str]:
@@ -55,7 +56,10 @@ def assess(
 ) -> tuple[Library | None, list[Obstacle]]:
     """The copy of the library that the rule would use, and everything that stands in its way."""
     obstacles = [*_option_obstacles(op, rule, environment, options)]
-    hopeless = [*_device_obstacles(matrix, op, rule, environment, options), *map(Obstacle, short_of)]
+    hopeless = [
+        *_device_obstacles(matrix, op, rule, environment, options),
+        *(Obstacle(reason, unsuited=True) for reason in short_of),
+    ]
     library, of_library = None, list[Obstacle]()
     if rule.backend == LAST_RESORT:
         of_library = [*_verdict_obstacles(rule, None, environment)]

@@ -96,15 +96,14 @@ def plan(
     return planner.plan(kv_cache_dtype) if group is None else plan_together(group, kv_cache_dtype, planner.plan)
 
 
-def decide_request(request: Request, environment: Environment, traits: CacheTraits | None = None) -> Decision:
-    """Launches nothing, and does not raise for an op that no kernel serves."""
+def problem_for(request: Request, environment: Environment, traits: CacheTraits | None = None) -> Problem:
     matrix, spec, shard = load_matrix(request.matrix), request.spec, request.shard
     if not isinstance(spec, ModelSpec):
         raise ConfigError(f"spec must be a ModelSpec, got {type(spec).__name__}; see ModelSpec.from_config")
     if shard and shard.kind == "context":  # a rank attends with everyone's heads, and the merge applies the sink
         spec = replace(spec, num_heads=spec.num_heads * shard.world, sinks=False)
     asked, _ = resolve_cache_format(matrix, request.kv_cache_dtype, environment.gpu.sm if environment.gpu else None)
-    problem = Problem(
+    return Problem(
         spec,
         format_for(asked, spec.kv_lora_rank, spec.rope_dim),
         resolve_index_format(matrix, request.index_cache_dtype),
@@ -112,6 +111,11 @@ def decide_request(request: Request, environment: Environment, traits: CacheTrai
         shard=shard,
         **request.plan_options(),
     )
+
+
+def decide_request(request: Request, environment: Environment, traits: CacheTraits | None = None) -> Decision:
+    """Launches nothing, and does not raise for an op that no kernel serves."""
+    matrix, problem = load_matrix(request.matrix), problem_for(request, environment, traits)
     options = replace(request.options, tuning=tuning_for(request, environment, problem))
     facts = dict.fromkeys(problem.features | problem.demands("top_k"), True) | problem.facts()
     relevant = environment.with_verdicts(*(verdict for verdict in environment.verdicts if verdict.covers(facts)))

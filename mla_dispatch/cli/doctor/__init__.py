@@ -19,7 +19,7 @@ from mla_dispatch.cli.doctor.supervisor import Supervisor
 from mla_dispatch.cli.doctor.verify import verify_candidates
 from mla_dispatch.documents import expand_home
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.integrations import vllm
+from mla_dispatch.integrations import sglang, vllm
 from mla_dispatch.probing.cards import parse_architecture, suppose, with_cuda_torch
 from mla_dispatch.probing.gpu import resolve_device
 from mla_dispatch.probing.machine import probe_without, with_idle_gpus_noted
@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("--page-size", "--max-tokens", "--max-context"):
         options.add_argument(name, type=token_count, metavar="N")
     options.add_argument("--deterministic", action="store_true", default=None)
+    options.add_argument("--batch-invariant", action="store_true", default=None)
     options.add_argument("--backend", action="append", metavar="OP=NAME", help="force an op's backend")
     options.add_argument("--disable", action="append", metavar="NAMES", help="backends to leave out, and not import")
     options.add_argument("--matrix", metavar="FILE", help="another capability matrix")
@@ -90,21 +91,23 @@ def _examine(args: argparse.Namespace) -> Report:
     elif args.device is None:
         environment = with_idle_gpus_noted(environment)
 
-    outcomes = None
+    requests, outcomes = [replace(request, spec=spec) for spec in question.specs], None
     if args.verify:
-        environment, outcomes = verify_candidates(request, environment, question.traits, device, args.timeout)
-    decision = decide_request(request, environment, question.traits)
-    return Report(question, request, decision, vllm.status(), outcomes)
+        environment, outcomes = verify_candidates(requests, environment, question.traits, device, args.timeout)
+    decisions = tuple(decide_request(each, environment, question.traits) for each in requests)
+    return Report(question, request, decisions, {"vllm": vllm.status(), "sglang": sglang.status()}, outcomes)
 
 
 def _replay(args: argparse.Namespace) -> Report:
     recording = read_recording(expand_home(args.env))
     question = ask(args, recording.question)
     request = replace(question.request(args.matrix), stored_tuning=False)
+    others = [replace(request, spec=spec) for spec in question.specs[1:]]
     if recording.question and recording.question.has_shape_of(question):
         request = replace(request, options=replace(request.options, tuning=recording.tuning))
-    decision = decide_request(request, recording.environment, question.traits)
-    return Report(question, request, decision, recording.vllm, recording=recording)
+    decisions = tuple(decide_request(each, recording.environment, question.traits) for each in (request, *others))
+    plugins = {"vllm": recording.vllm, "sglang": recording.sglang}
+    return Report(question, request, decisions, plugins, recording=recording)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class Recording(Record):
     question: Question | None = None
     tuning: dict[str, list[tuple[PositiveInt | None, str]]] = Field(default_factory=dict)
     vllm: str | None = None
+    sglang: str | None = None
     mla_dispatch: str | None = None
     matrix_digest: str | None = None
     unknown_keys: tuple[str, ...] = ()

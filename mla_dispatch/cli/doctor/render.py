@@ -6,15 +6,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mla_dispatch.cli.doctor.report import Report
+from mla_dispatch.cli.doctor.report import Report, is_verified
 from mla_dispatch.errors import printable
-from mla_dispatch.facts import ROUTES
-from mla_dispatch.matrix.explain import chosen_kernels
+from mla_dispatch.facts import OPS, ROUTES
+from mla_dispatch.matrix.decision import Decision, Rejection
+from mla_dispatch.matrix.explain import chosen_kernels, describe_geometry
 from mla_dispatch.matrix.names import LAST_RESORT
 from mla_dispatch.probing.environment import READ_FROM_SOURCE, SUPPOSED, Environment, Gpu, Library
 
 Row = tuple[str | Text, ...]
 
+LAYERS_LISTED = 3
 UNWRAPPED = 100_000
 STATUS_STYLES = {"ok": "green", "absent": "dim", "broken": "red", "unsupported": "yellow"}
 CHECKED = {
@@ -35,7 +37,8 @@ def print_report(report: Report, verbose: bool) -> None:
     _section(console, f"Machine{origin}", _machine(environment))
     _section(console, "Libraries", _libraries(report))
     _section(console, "Plan", _plan(report))
-    _section(console, "Kernels", _kernels(report))
+    for title, decision in _kernel_sections(report):
+        _section(console, title, _kernels(decision))
     _section(console, "Passed over", _passed_over(report, verbose))
     _section(console, "Against the reference", ((o.rule, OUTCOMES[o.passed], o.detail) for o in report.outcomes or ()))
     _fixes(report, console)
@@ -61,7 +64,7 @@ def _section(console: Console, title: str, rows: Iterable[Row]) -> None:
     for first, *rest in rows:
         table.add_row(*map(_shown, ("" if first == above else first, *rest)))
         above = first
-    console.print(title, style="bold")
+    console.print(printable(title), style="bold")
     for segments in console.render_lines(table, console.options.update_width(console.width - 2), pad=False):
         line = Text.assemble("  ", *(Text(segment.text, segment.style or "") for segment in segments))
         line.rstrip()
@@ -104,10 +107,11 @@ def _libraries(report: Report) -> Iterator[Row]:
         yield library.backend, Text(library.status, STATUS_STYLES[library.status]), _build(library)
     for backend, origin in report.question.disabled.items():
         yield backend, Text("disabled", "yellow"), f"by {origin}"
-    for engine in environment.engines:
-        yield engine, "engine", f"{environment.installed[engine]} pins its libraries, so no install is advised"
-    if report.vllm:
-        yield "vllm", "plugin", report.vllm
+    for engine, status in report.plugins.items():
+        if engine in environment.engines:
+            yield engine, "engine", f"{environment.installed[engine]} pins its libraries, so no install is advised"
+        if status:
+            yield engine, "plugin", status
 
 
 def _build(library: Library) -> str:
@@ -122,20 +126,49 @@ def _build(library: Library) -> str:
 
 
 def _plan(report: Report) -> Iterator[Row]:
-    decision, question = report.decision, report.question
-    problem, spec = decision.problem, question.spec
-    geometry = f"{spec.num_heads} heads, {spec.index_heads} index heads, topk {spec.topk}"
+    question, problem = report.question, report.decision.problem
+    geometry = (
+        describe_geometry(question.spec) if len(report.decisions) == 1 else f"{len(report.decisions)} kinds of layer"
+    )
     yield "model", f"{question.model} at tp {question.tp}: {geometry}"
     yield "cache", f"{problem.cache_format} ({report.cache_format_reason}), {problem.index_format} indexer"
     yield "limits", f"{problem.max_tokens:,} tokens, {problem.max_context:,} of context, pages of {problem.page_size}"
-    yield "CUDA graphs", Text("yes", "green") if decision.cudagraph else Text("no", "yellow")
+    yield from _memory(report)
+    captured = all(decision.cudagraph for decision in report.decisions)
+    yield "CUDA graphs", Text("yes", "green") if captured else Text("no", "yellow")
 
 
-def _kernels(report: Report) -> Iterator[Row]:
-    decision = report.decision
+def _memory(report: Report) -> Iterator[Row]:
+    if (memory := report.memory) is None:
+        yield "memory", "unknown without the model's num_hidden_layers"
+        return
+    sizes = f"{memory.bytes_per_token:,} bytes a token, {_size(memory.bytes_per_request)} a request"
+    yield "memory", f"{sizes}, for {memory.layers} layers on one rank"
+    if memory.available_bytes is None:
+        yield "memory", Text("--memory 40G says how many requests fit", "dim")
+        return
+    whole = "" if report.question.memory else ", the whole GPU; give what the weights leave as --memory"
+    yield "memory", f"{memory.requests:,} at full context fit in {_size(memory.available_bytes)}{whole}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"
+
+
+def _kernel_sections(report: Report) -> Iterator[tuple[str, Decision]]:
+    if len(report.decisions) == 1:
+        yield "Kernels", report.decision
+        return
+    for kind, decision in report.kinds:
+        layers = ", ".join(map(str, kind.layers[:LAYERS_LISTED]))
+        more = f", ... ({len(kind.layers)} in all)" * (len(kind.layers) > LAYERS_LISTED)
+        yield f"Kernels for layers {layers}{more}: {kind.name}; {describe_geometry(kind.spec)}", decision
+
+
+def _kernels(decision: Decision) -> Iterator[Row]:
     for route, tokens, band in chosen_kernels(decision):
         rule = band.rule
-        if report.is_verified(ROUTES[route][0], band.candidate):
+        if is_verified(decision, route, band.candidate):
             checked = Text("verified here", "green")
         else:
             level = rule.checked_on(decision.sm)
@@ -147,41 +180,64 @@ def _kernels(report: Report) -> Iterator[Row]:
         yield op, "", Text("none", "bold red"), ""
 
 
+def _rejections(report: Report) -> list[Rejection]:
+    every = dict.fromkeys(entry for decision in report.decisions for entry in decision.rejected)
+    return sorted(every, key=lambda entry: OPS.index(entry.op))
+
+
+def _worth_showing(report: Report) -> list[Rejection]:
+    """A line for each kernel that something stops. Of those that do not take the work, a backend's nearest one."""
+    unusual = [entry for entry in _rejections(report) if not entry.routine]
+    stopped = {entry.rule: entry for entry in unusual if not entry.unsuited}
+    nearest = {(e.op, e.backend): e for e in sorted(unusual, key=lambda e: -len(e.reason)) if e.unsuited}
+    for entry in stopped.values():
+        nearest.pop((entry.op, entry.backend), None)
+    for route, bands in report.decision.routes.items():
+        for band in bands:
+            nearest.pop((ROUTES[route][0], band.rule.backend), None)
+    return [entry for entry in unusual if entry in (*stopped.values(), *nearest.values())]
+
+
 def _passed_over(report: Report, verbose: bool) -> Iterator[Row]:
     """What could be fixed stands out from the rest."""
-    rejected = report.decision.rejected
-    shown = [entry for entry in rejected if verbose or not entry.routine]
+    rejected = _rejections(report)
+    shown = rejected if verbose else _worth_showing(report)
     for entry in shown:
-        style = "yellow" if entry.fix else "" if entry.op in report.decision.unserved else "dim"
+        style = "yellow" if entry.fix else "" if entry.op in report.unserved else "dim"
         yield entry.op, Text(entry.rule, style), Text(entry.reason, style)
-    if hidden := len(rejected) - len(shown):
-        yield "", Text(f"{hidden} more", "dim"), Text("slower, or for other devices; --verbose lists them", "dim")
+    if hidden := len({entry.rule for entry in rejected} - {entry.rule for entry in shown}):
+        yield (
+            "",
+            Text(f"{hidden} more", "dim"),
+            Text("slower, or for other devices or caches; --verbose lists them", "dim"),
+        )
 
 
 def _fixes(report: Report, console: Console) -> None:
-    rules: dict[str, list[str]] = {}
-    for entry in report.decision.rejected:
+    rules: dict[str, dict[str, None]] = {}
+    for entry in _rejections(report):
         if entry.fix:
-            rules.setdefault(entry.fix, []).append(entry.rule)
+            rules.setdefault(entry.fix, {})[entry.rule] = None
     if rules:
         console.print("For more candidates", style="bold")
         for fix, names in rules.items():  # never wrapped, so that a command can be copied
-            console.print(
-                _shown(Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim"))), soft_wrap=True
-            )
+            line = Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim"))
+            console.print(_shown(line), soft_wrap=True)
         console.print()
 
 
 def _conclusion(report: Report) -> Text:
     decision = report.decision
     if faults := report.faults:
-        fallback = "" if decision.unserved or report.question.strict else " md.plan will use the kernels listed above."
+        fallback = "" if report.unserved or report.question.strict else " md.plan will use the kernels listed above."
         return Text.assemble(("Not ready: ", "bold red"), "; ".join(faults), ".", fallback)
     where = f"SM{decision.sm}" if decision.sm else "the CPU"
     text = Text.assemble(("Ready: ", "bold green"), f"every op has a kernel on {where}.")
     if fatal := dict.fromkeys(library.backend for library in report.fatal_libraries):
         text.append(f" First set MLA_DISPATCH_DISABLE={','.join(fatal)}.", "bold yellow")
-    verified = all(report.is_verified(ROUTES[route][0], band.candidate) for route, _, band in chosen_kernels(decision))
+    verified = all(
+        is_verified(each, route, band.candidate) for each in report.decisions for route, _, band in chosen_kernels(each)
+    )
     if decision.sm and not verified:
         elsewhere = report.recording or decision.environment.supposed
         text.append(f" Nothing was launched; --verify{' on that GPU' if elsewhere else ''} does that.")

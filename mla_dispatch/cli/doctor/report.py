@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mla_dispatch import __version__
-from mla_dispatch.cli.doctor.question import Question
+from mla_dispatch.cli.doctor.memory import Memory, cache_memory
+from mla_dispatch.cli.doctor.question import Kind, Question
 from mla_dispatch.cli.doctor.recording import REPORT_VERSION, Recording
 from mla_dispatch.cli.doctor.verify import MAX_ERROR, Outcome
+from mla_dispatch.facts import ROUTES
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.explain import describe_routing
@@ -23,20 +25,42 @@ from mla_dispatch.runtime.trial import shape_of
 class Report:
     question: Question
     request: Request
-    decision: Decision
-    vllm: str | None
+    decisions: tuple[Decision, ...]  # for each of the question's specs
+    plugins: dict[str, str | None]  # by engine: whether ours fits it, if it is installed
     outcomes: tuple[Outcome, ...] | None = None  # of --verify
     recording: Recording | None = None  # of --env
 
     @property
+    def decision(self) -> Decision:
+        return self.decisions[0]
+
+    @property
+    def kinds(self) -> list[tuple[Kind, Decision]]:
+        """Those that were asked about, in the model's order."""
+        decisions = dict(zip(self.question.specs, self.decisions, strict=True))
+        return [(kind, decisions[kind.spec]) for kind in self.question.kinds if kind.spec in decisions]
+
+    @property
+    def memory(self) -> Memory | None:
+        return cache_memory(self.question, self.request, self.decision.environment)
+
+    @property
     def cache_format_reason(self) -> str:
-        return resolve_cache_format(load_matrix(self.request.matrix), self.request.kv_cache_dtype, self.decision.sm)[1]
+        named, why = resolve_cache_format(
+            load_matrix(self.request.matrix), self.request.kv_cache_dtype, self.decision.sm
+        )
+        actual = self.decision.problem.cache_format
+        return why if named == actual else f"{why}, and at these widths FP8 is {actual}"
+
+    @property
+    def unserved(self) -> list[str]:
+        return list(dict.fromkeys(op for decision in self.decisions for op in decision.unserved))
 
     @property
     def faults(self) -> list[str]:
         """What fails the deployment gate."""
         decision = self.decision
-        faults = [f"no kernel can run {op}" for op in decision.unserved]
+        faults = [f"no kernel can run {op}" for op in self.unserved]
         if self.question.strict and decision.environment.gpu is None:
             faults.append("--strict needs a GPU, and the device is the CPU")
         if self.question.strict or self.outcomes is not None:
@@ -52,15 +76,11 @@ class Report:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.decision.environment.notes, *self.decision.notes.values(), *self._other_warnings()]
-
-    def is_verified(self, op: str, candidate: Candidate) -> bool:
-        """Whether --verify passed this kernel on this machine, at exactly this shape."""
-        about = candidate.rule.id, candidate.module, shape_of(op, self.decision.problem)
-        return any(v.passed and (v.rule, v.module, v.shape) == about for v in self.decision.environment.verdicts)
+        of_kernels = (warning for decision in self.decisions for warning in _kernel_warnings(decision))
+        return list(dict.fromkeys([*self.decision.environment.notes, *of_kernels, *self._other_warnings()]))
 
     def to_dict(self) -> dict[str, Any]:
-        decision = self.decision
+        decision, memory = self.decision, self.memory
         return {
             "version": REPORT_VERSION,
             "mla_dispatch": __version__,
@@ -70,17 +90,20 @@ class Report:
             "question": self.question.model_dump(mode="json"),
             **decision.to_dict(),
             "cache_format_reason": self.cache_format_reason,
+            "layer_kinds": [_describe_kind(*entry) for entry in self.kinds],
+            "memory": memory and asdict(memory),
             "verify": None if self.outcomes is None else [asdict(outcome) for outcome in self.outcomes],
             "tuning": tuning_for(self.request, decision.environment, decision.problem),
             "matrix_digest": self._matrix_digest(),
-            "vllm": self.vllm,
+            **self.plugins,
         }
 
     def _other_warnings(self) -> Iterator[str]:
         decision, recording = self.decision, self.recording
         yield from describe_routing(decision)
         yield from self.question.caveats
-        yield from _kernel_warnings(decision)
+        if (memory := self.memory) and memory.requests == 0:
+            yield "no request's cache fits at this context; lower --max-context, or use an FP8 cache"
         for library in self.fatal_libraries:
             yield (
                 f"{library.module} crashes or hangs on import, and would do so in md.plan. "
@@ -105,7 +128,19 @@ class Report:
         return load_matrix(self.request.matrix).digest
 
 
+def is_verified(decision: Decision, route: str, candidate: Candidate) -> bool:
+    """Whether --verify passed this kernel on this machine, at exactly this shape."""
+    about = candidate.rule.id, candidate.module, shape_of(ROUTES[route][0], decision.problem)
+    return any(v.passed and (v.rule, v.module, v.shape) == about for v in decision.environment.verdicts)
+
+
+def _describe_kind(kind: Kind, decision: Decision) -> dict[str, Any]:
+    described = {key: value for key, value in decision.to_dict().items() if key != "environment"}
+    return {"name": kind.name, "layers": kind.layers, **described}
+
+
 def _kernel_warnings(decision: Decision) -> Iterator[str]:
+    yield from decision.notes.values()
     if decision.environment.gpu is None:
         return
     if decision.falls_back("scores"):

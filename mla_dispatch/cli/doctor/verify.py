@@ -1,6 +1,7 @@
 """`doctor --verify`: runs every candidate against the reference, and stores the verdicts."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,19 +40,18 @@ class Outcome:
 
 
 def verify_candidates(
-    request: Request, environment: Environment, traits: CacheTraits, device: torch.device, seconds: int
+    requests: Sequence[Request], environment: Environment, traits: CacheTraits, device: torch.device, seconds: int
 ) -> tuple[Environment, tuple[Outcome, ...]]:
     """Decides again after each kernel, since a failure may make another copy of its library a candidate."""
     outcomes: list[Outcome] = []
     fresh: list[Verdict] = []
+    done: set[str] = set()
     with _progress() as progress, Supervisor(seconds, "--timeout") as supervisor:
         task = progress.add_task("")
         while True:
-            decision = decide_request(request, environment.with_verdicts(*fresh), traits)
-            done = {(outcome.rule, outcome.module) for outcome in outcomes}
-            waiting = [
-                job for job in _jobs(decision, device) if (job.candidate.rule.id, job.candidate.module) not in done
-            ]
+            decisions = (decide_request(request, environment.with_verdicts(*fresh), traits) for request in requests)
+            jobs = {_subject(job): job for decision in decisions for job in _jobs(decision, device)}
+            waiting = [job for subject, job in jobs.items() if subject not in done]
             if not waiting:
                 break
             job, started = waiting[0], time.monotonic()
@@ -60,7 +60,7 @@ def verify_candidates(
             passed, detail = _run(supervisor, job)
             not_stored = None
             if passed is not None:
-                shape = shape_of(op, decision.problem)
+                shape = shape_of(op, job.decision.problem)
                 fresh.append(Verdict(rule=rule.id, module=module, passed=passed, detail=detail, shape=shape))
                 not_stored = store_verdict(environment, fresh[-1])
             elapsed = round(time.monotonic() - started, 2)
@@ -69,10 +69,17 @@ def verify_candidates(
                 progress.console.print(
                     printable(f"[{len(outcomes)}/{len(done) + len(waiting)}] {rule.id}: {detail}"), soft_wrap=True
                 )
+            done.add(_subject(job))
 
     replaced = [(verdict.rule, verdict.module, verdict.shape) for verdict in fresh]
     kept = [v for v in environment.verdicts if (v.rule, v.module, v.shape) not in replaced]
     return environment.with_verdicts(*kept, *fresh), tuple(outcomes)
+
+
+def _subject(job: Job) -> str:
+    """What its verdict is about. Kinds of layer may share it."""
+    op = ROUTES[job.calls[0].route][0]
+    return repr((job.candidate.rule.id, job.candidate.module, shape_of(op, job.decision.problem)))
 
 
 def _run(supervisor: Supervisor, job: Job) -> Answer:
@@ -101,7 +108,9 @@ def _jobs(decision: Decision, device: torch.device) -> list[Job]:
 
 def _sizes(problem: Problem, op: str, device: torch.device) -> list[tuple[int, int]]:
     """Token counts, each with a context."""
-    context = 2 * problem.spec.topk + 37  # so that top_k has a choice, and the last page is partly filled
+    context = (
+        2 * problem.spec.slot_width * problem.tokens_per_row + 37
+    )  # so that top_k has a choice, and the last page is partly filled
     if device.type != "cuda":
         return [(tokens, context) for tokens in CPU_TOKENS]
     return [(tokens, context) for tokens in GPU_TOKENS] + [(1, LONG_ROW)] * (op not in ("write", "attend"))
