@@ -41,12 +41,12 @@ kernels:
     - id: triton-write
       code: triton.write
       takes:
-        cache_format: [fp8_ds_mla, bf16]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
         index_format: [fp8, fp4]
-        kv_lora_rank: [512]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
         index_dim: [128]
-      features: [deterministic, strided_pages, padded_rows]
+      features: [deterministic, strided_pages, padded_rows, other_page_size, groups]
       needs: &triton
         install: # the release that each torch asks for
           - {torch: ==2.11.*, command: pip install triton==3.6.0}
@@ -177,11 +177,24 @@ kernels:
       takes:
         index_format: [fp8]
         index_dim: [128]
-      features: [deterministic, strided_pages]
+      features: [deterministic, strided_pages, batch_invariant, visibility, device_map]
       needs: *triton
       cudagraph: true
       checked: *everywhere
       why: FP8 paged MQA that quantizes the query itself, and reads a request's keys once for all its tokens.
+
+    - id: triton-candidate-scores
+      code: triton.candidate_scores
+      takes:
+        batch: [candidates]
+        index_format: [fp8]
+        index_dim: [128]
+        index_heads: {max: 128}
+      features: [deterministic, strided_pages, batch_invariant, visibility, device_map, candidates]
+      needs: *triton
+      cudagraph: true
+      checked: *everywhere
+      why: Gathers only each token's candidate blocks, so its time does not grow with the context.
 
     - id: torch-scores
       code: torch.scores
@@ -207,7 +220,7 @@ kernels:
 
     - id: triton-top-k
       code: triton.top_k
-      features: [deterministic]
+      features: [deterministic, batch_invariant, visibility, forced, groups, positions]
       needs: *triton
       cudagraph: true
       checked: *everywhere
@@ -362,14 +375,16 @@ kernels:
       formerly: [triton-attend-bf16]
       code: triton.attend
       takes:
-        cache_format: [fp8_ds_mla, bf16]
-        kv_lora_rank: [512]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
-      features: [deterministic, arbitrary_scales, strided_pages, padded_rows]
+        value_dim: [512]
+      features: [deterministic, arbitrary_scales, strided_pages, padded_rows, batch_invariant, other_page_size,
+                 other_value_dim, sinks, window, narrow_slots, split_query]
       needs: *triton
       cudagraph: true
       checked: *everywhere
-      why: The portable split-row attention. Reads either cache format in place.
+      why: The portable split-row attention. Reads every cache format in place.
 
     - id: torch-attend
       code: torch.attend
@@ -384,7 +399,7 @@ kernels:
 architectures:
   sm80: &sm80
     write: [triton-write, torch-write]
-    scores: [cuda-scores-mma, triton-scores, torch-scores]
+    scores: [cuda-scores-mma, triton-scores, triton-candidate-scores, torch-scores]
     top_k: [triton-top-k, torch-top-k]
     attend: [triton-attend, torch-attend]
   sm86: *sm80
@@ -398,6 +413,7 @@ architectures:
       - {kernel: triton-scores, when: {batch: [speculative]}}
       - deepgemm-sm90
       - triton-scores
+      - triton-candidate-scores
       - torch-scores
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend:
@@ -421,7 +437,7 @@ architectures:
 
   sm100: &sm100
     write: [triton-write, torch-write]
-    scores: [deepgemm-sm100, deepgemm-fp4-sm100, triton-scores, torch-scores]
+    scores: [deepgemm-sm100, deepgemm-fp4-sm100, triton-scores, triton-candidate-scores, torch-scores]
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend: # not timed here: the order follows the engines', and FlashMLA's cost of padding on SM90
       - {kernel: flashmla-bf16-sm100, when: {num_heads: {min: 17}, tokens: {min: 128}}}
@@ -437,14 +453,14 @@ architectures:
 
   sm120: &sm120
     write: [triton-write, torch-write]
-    scores: [deepgemm-sm120, deepgemm-fp4-sm120, cuda-scores-mma, triton-scores, torch-scores]
+    scores: [deepgemm-sm120, deepgemm-fp4-sm120, cuda-scores-mma, triton-scores, triton-candidate-scores, torch-scores]
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend: [flashinfer-sm120, cuda-attend, triton-attend, torch-attend]
   sm121: *sm120
 
   sm80+: &portable # any GPU from SM80 on that has no lists of its own
     write: [triton-write, torch-write]
-    scores: [triton-scores, torch-scores]
+    scores: [triton-scores, triton-candidate-scores, torch-scores]
     top_k: [triton-top-k, torch-top-k]
     attend: [triton-attend, torch-attend]
 

@@ -50,7 +50,11 @@ def binding_for(decision: Decision, candidate: Candidate | None, device: torch.d
 
 
 def glue_for(device: torch.device, use_triton: bool) -> Glue:
-    return Glue()
+    if not use_triton:
+        return Glue()
+    from mla_dispatch.kernels.triton.glue import TritonGlue
+
+    return TritonGlue(device)
 
 
 def bind_candidate(decision: Decision, candidate: Candidate, device: torch.device, workspace: Workspace) -> Kernel:

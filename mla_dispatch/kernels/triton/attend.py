@@ -1,8 +1,8 @@
-"""Attention over selected rows, read in place from an fp8_ds_mla or bf16 cache.
+"""Attention over selected rows, read in place from one pool or two, in any cache format.
 
-A block takes one token, BLOCK_HEADS heads and one split of the token's slots; `merge` joins the splits. The latent
-is four tiles. Their e4m3 values are exact in bf16, and their scales apply in fp32 outside the products, so neither
-an arbitrary scale nor a large query loses anything.
+A block takes one token, BLOCK_HEADS heads and one split of the token's slots; `merge` joins the splits. V is four
+tiles. Their e4m3 values are exact in bf16. fp8_ds_mla's scales apply in fp32 outside the products, so neither an
+arbitrary scale nor a large query loses anything. fp8_v4's are powers of two, and go into the values.
 """
 
 import math
@@ -13,24 +13,30 @@ import triton.language as tl
 from torch import Tensor
 
 from mla_dispatch.arithmetic import ceil_div
-from mla_dispatch.facts import BF16
-from mla_dispatch.formats.fp8_ds_mla import LATENT_TILE, Fp8DsMla
+from mla_dispatch.facts import BF16, FP8_V4
+from mla_dispatch.formats import fp8_v4
+from mla_dispatch.formats.fp8_ds_mla import LATENT_TILE
 from mla_dispatch.kernels.triton import host
-from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range
-from mla_dispatch.kernels.triton.host import Tile
+from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, either_pool, split_slot
+from mla_dispatch.kernels.triton.host import Pool, Tile
 from mla_dispatch.kernels.triton.launch import Program, load, program
-from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, to_bf16
+from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, power_of_two, to_bf16
 from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.attend import Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
+from mla_dispatch.picking import EVERY_TOKEN
 from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import CacheTraits, Problem
 
 TILE = tl.constexpr(LATENT_TILE)
-LATENT = tl.constexpr(4 * LATENT_TILE)
+VALUES = tl.constexpr(4 * LATENT_TILE)
+V4_TILE = tl.constexpr(fp8_v4.TILE)
+V4_SCALES = tl.constexpr(fp8_v4.SCALE_BYTES)
+SCAN = tl.constexpr(1024)
 LN_2 = tl.constexpr(math.log(2))
 MOST_SPLITS = 32
 MERGE_DIMS = 256
+WIDEST_FULL_LIST = 2176  # wider ones list every entry, and are mostly empty in all but the longest contexts
 
 # By (large shared memory, heads in a block).
 TILES = {
@@ -39,13 +45,14 @@ TILES = {
     (False, 16): Tile(32, 4, 2, 1),
 }
 
-# With one split the results go to `out` and `lse`. With more they go to `parts`, fp32 [tokens x heads x splits, LATENT]
+# With one split the results go to `out` and `lse`. With more they go to `parts`, fp32 [tokens x heads x splits, VALUES]
 # followed by as many base-2 LSEs.
-SIGNATURE = """
-    kv:*u8/16 kv_stride:i64/16 kv_slots:i32 q:*bf16/16 slots:*i32 out:*bf16/16 lse:*fp32 want_lse:i32
-    parts:*fp32/16 heads:i32 topk:i32 scale_log2:fp32
+RESULTS = "parts:*fp32/16 out:*bf16/16 lse:*fp32 want_lse:i32 sink:*fp32 has_sink:i32 heads:i32"
+SIGNATURE = f"""
+    kv:pool slots:*i32 width:i32 near:pool near_slots:*i32 near_width:i32 trim:i32
+    q:*bf16/16 q_strides:i64/8,i64/8 q_rope:*bf16/16 rope_strides:i64/8,i64/8 rope_start:i32/64 scale_log2:fp32
+    {RESULTS}
 """
-MERGE_SIGNATURE = "parts:*fp32/16 out:*bf16/16 lse:*fp32 want_lse:i32 splits:i32"
 
 
 @triton.jit
@@ -56,37 +63,82 @@ def _load_rows(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, SM: tl.co
 
 @triton.jit
 def _load_tile(
-    rows: tl.tensor, valid: tl.tensor, NUMBER: tl.constexpr, QUANTIZED: tl.constexpr, SM: tl.constexpr
+    rows: tl.tensor,
+    footers: tl.tensor,
+    valid: tl.tensor,
+    NUMBER: tl.constexpr,
+    FP8: tl.constexpr,
+    FOOTER: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    if QUANTIZED:
-        codes = tl.load(rows[:, None] + NUMBER * TILE + tl.arange(0, TILE)[None, :], valid[:, None], 0)
+    """The values, and what is left to scale them by."""
+    columns, scales = tl.arange(0, TILE)[None, :], 1.0
+    if FOOTER:
+        left = columns < V4_TILE
+        codes = tl.load(rows[:, None] + NUMBER * TILE + columns, valid[:, None] & (left | (NUMBER < 3)), 0)
+        exponents = tl.load(footers.to(tl.pointer_type(tl.int32)) + NUMBER // 2, valid, 0) >> (NUMBER % 2 * 16)
+        first, second = power_of_two(exponents & 255), power_of_two((exponents >> 8) & 255)
         values = bf16_operand(from_e4m3(codes, SM), SM)
-        scales = tl.load((rows + LATENT + 4 * NUMBER).to(tl.pointer_type(tl.float32)), valid, 0.0)[None, :]
+        if NUMBER < 3:
+            values *= tl.where(left, bf16_operand(first, SM)[:, None], bf16_operand(second, SM)[:, None])
+        else:  # its right half is the RoPE part
+            rope = (rows + 3 * TILE - V4_TILE).to(tl.pointer_type(tl.bfloat16))[:, None] + columns
+            values = tl.where(
+                left, values * bf16_operand(first, SM)[:, None], load_bf16(rope, valid[:, None] & ~left, SM)
+            )
+    elif FP8:
+        codes = tl.load(rows[:, None] + NUMBER * TILE + columns, valid[:, None], 0)
+        values = bf16_operand(from_e4m3(codes, SM), SM)
+        scales = tl.load((rows + VALUES + 4 * NUMBER).to(tl.pointer_type(tl.float32)), valid, 0.0)[None, :]
     else:
         values = _load_rows(rows + 2 * NUMBER * TILE, valid, TILE, SM)
-        scales = 1.0
     return values, scales
 
 
 @triton.jit
+def _used_width(slots: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Up to the last slot that is not negative."""
+    ends = tl.zeros([SCAN], tl.int32)
+    for first in dynamic_range(0, width, SCAN):
+        columns = first + tl.arange(0, SCAN)
+        ends = tl.where(tl.load(slots + columns, columns < width, -1) >= 0, columns + 1, ends)
+    return tl.max(ends)
+
+
+@triton.jit
+def _inverse(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """Of the softmax's denominator, which is `total` at a base-2 logit of `peak`, and the sink's share."""
+    return tl.where(total == 0, 0.0, 1 / (total + tl.exp2(sink / LN_2 - peak)))
+
+
+@triton.jit
 def attend(
-    kv: tl.tensor,
-    kv_stride: tl.tensor,
-    kv_slots: tl.tensor,
-    q: tl.tensor,
+    kv: Pool,
     slots: tl.tensor,
+    width: tl.tensor,
+    near: Pool,
+    near_slots: tl.tensor,
+    near_width: tl.tensor,
+    trim: tl.tensor,
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    q_rope: tl.tensor,
+    rope_strides: tl.tuple,
+    rope_start: tl.tensor,
+    scale_log2: tl.tensor,
+    parts: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     want_lse: tl.tensor,
-    parts: tl.tensor,
+    sink: tl.tensor,
+    has_sink: tl.tensor,
     heads: tl.tensor,
-    topk: tl.tensor,
-    scale_log2: tl.tensor,
+    LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     ROPE_OFFSET: tl.constexpr,
     ROW_BYTES: tl.constexpr,
-    QUANTIZED: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    FP8: tl.constexpr,
+    FOOTER: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -97,34 +149,44 @@ def attend(
     token = (tl.program_id(0) // groups).to(tl.int64)
     head = tl.program_id(0) % groups * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    used, place = head < heads, token * heads + head
+    used, place, dims = head < heads, token * heads + head, tl.arange(0, TILE)[None, :]
+    slots, near_slots = slots + token * width, near_slots + token * near_width
+    if trim:
+        width = _used_width(slots, width)
 
-    query = q + place * (LATENT + ROPE)
+    query = q + token * q_strides[0] + head.to(tl.int64) * q_strides[1]
+    rotated = q_rope + token * rope_strides[0] + head.to(tl.int64) * rope_strides[1] + rope_start
     q0 = _load_rows(query, used, TILE, SM)
     q1 = _load_rows(query + TILE, used, TILE, SM)
     q2 = _load_rows(query + 2 * TILE, used, TILE, SM)
-    q3 = _load_rows(query + 3 * TILE, used, TILE, SM)
-    if ROPE:
-        q_rope = _load_rows(query + LATENT, used, ROPE, SM)
+    left = 3 * TILE + dims < LATENT
+    q3 = load_bf16(query[:, None] + 3 * TILE + dims, used[:, None] & left, SM)
+    if LATENT < VALUES:  # the RoPE part fills the last tile
+        q3 = tl.where(left, q3, load_bf16(rotated[:, None] + 3 * TILE - LATENT + dims, used[:, None] & ~left, SM))
+    elif ROPE:
+        q4 = _load_rows(rotated, used, ROPE, SM)
 
     peak = tl.full([BLOCK_HEADS], -INFINITY, tl.float32)
     total = tl.zeros([BLOCK_HEADS], tl.float32)
     zeros = tl.zeros([BLOCK_HEADS, TILE], tl.float32)
     sum0, sum1, sum2, sum3 = zeros, zeros, zeros, zeros
-    for first in dynamic_range(split * KEYS, topk, splits * KEYS, num_stages=STAGES):
-        columns = first + tl.arange(0, KEYS)
-        slot = tl.load(slots + token * topk + columns, columns < topk, -1)
-        valid = (slot >= 0) & (slot < kv_slots)
-        slot = slot.to(tl.uint32, bitcast=True)
-        rows = kv.to(tl.pointer_type(tl.uint8)) + (slot // PAGE_SIZE).to(tl.int64) * kv_stride
-        rows = rows + (slot % PAGE_SIZE).to(tl.int32) * ROW_BYTES
-        k0, s0 = _load_tile(rows, valid, 0, QUANTIZED, SM)
-        k1, s1 = _load_tile(rows, valid, 1, QUANTIZED, SM)
-        k2, s2 = _load_tile(rows, valid, 2, QUANTIZED, SM)
-        k3, s3 = _load_tile(rows, valid, 3, QUANTIZED, SM)
+    near_end = tl.cdiv(near_width, KEYS) * KEYS
+    for first in dynamic_range(split * KEYS, near_end + width, splits * KEYS, num_stages=STAGES):
+        is_near = first < near_end
+        pool, columns = either_pool(is_near, near, kv), tl.where(is_near, first, first - near_end) + tl.arange(0, KEYS)
+        slot = tl.load(
+            tl.where(is_near, near_slots, slots) + columns, columns < tl.where(is_near, near_width, width), -1
+        )
+        valid = (slot >= 0) & (slot < pool.slots)
+        page, offset = split_slot(pool, slot)
+        rows, footers = page + offset * ROW_BYTES, page + pool.page_size * ROW_BYTES + offset * V4_SCALES
+        k0, s0 = _load_tile(rows, footers, valid, 0, FP8, FOOTER, SM)
+        k1, s1 = _load_tile(rows, footers, valid, 1, FP8, FOOTER, SM)
+        k2, s2 = _load_tile(rows, footers, valid, 2, FP8, FOOTER, SM)
+        k3, s3 = _load_tile(rows, footers, valid, 3, FP8, FOOTER, SM)
         logits = tl.dot(q0, k0.T) * s0 + tl.dot(q1, k1.T) * s1 + tl.dot(q2, k2.T) * s2 + tl.dot(q3, k3.T) * s3
-        if ROPE:
-            logits += tl.dot(q_rope, _load_rows(rows + ROPE_OFFSET, valid, ROPE, SM).T)
+        if LATENT + ROPE > VALUES:
+            logits += tl.dot(q4, _load_rows(rows + ROPE_OFFSET, valid, ROPE, SM).T)
         logits = tl.where(valid[None, :], logits * scale_log2, -INFINITY)
 
         new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -136,31 +198,35 @@ def attend(
         sum2 = tl.dot(bf16_operand(odds * s2, SM), k2, sum2 * decay[:, None])
         sum3 = tl.dot(bf16_operand(odds * s3, SM), k3, sum3 * decay[:, None])
 
-    sums = (sum0, sum1, sum2, sum3)
-    inverse = tl.where(total == 0, 0.0, 1 / total)[:, None]
-    lse2 = peak + tl.log2(total)
-    dims = tl.arange(0, TILE)[None, :]
+    sums, lse2 = (sum0, sum1, sum2, sum3), peak + tl.log2(total)
+    sinks = tl.full([BLOCK_HEADS], -INFINITY, tl.float32)
+    if (has_sink != 0) & (splits == 1):
+        sinks = tl.load(sink + head, used, -INFINITY)
+    inverse = _inverse(peak, total, sinks)[:, None]
     if splits == 1:
         for number in tl.static_range(4):
             result = to_bf16(sums[number] * inverse, SM)
-            tl.store(out + place[:, None] * LATENT + number * TILE + dims, result, used[:, None])
+            tl.store(out + place[:, None] * VALUES + number * TILE + dims, result, used[:, None])
         if want_lse:
             tl.store(lse + place, lse2 * LN_2, used)
     else:
         part = place * splits + split
         for number in tl.static_range(4):
-            tl.store(parts + part[:, None] * LATENT + number * TILE + dims, sums[number] * inverse, used[:, None])
+            tl.store(parts + part[:, None] * VALUES + number * TILE + dims, sums[number] * inverse, used[:, None])
         count = (tl.num_programs(0) // groups).to(tl.int64) * heads * splits
-        tl.store(parts + count * LATENT + part, lse2, used)
+        tl.store(parts + count * VALUES + part, lse2, used)
 
 
 @triton.jit
 def merge(
+    splits: tl.tensor,
     parts: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     want_lse: tl.tensor,
-    splits: tl.tensor,
+    sink: tl.tensor,
+    has_sink: tl.tensor,
+    heads: tl.tensor,
     MAX_SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
     SM: tl.constexpr,
@@ -171,18 +237,21 @@ def merge(
     dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
     used = tl.arange(0, MAX_SPLITS) < splits
     part = place * splits + tl.arange(0, MAX_SPLITS)
-    lse2 = tl.load(parts + tl.num_programs(0).to(tl.int64) * splits * LATENT + part, used, -INFINITY)
-    values = tl.load(parts + part[:, None] * LATENT + dims[None, :], used[:, None], 0.0)
+    lse2 = tl.load(parts + tl.num_programs(0).to(tl.int64) * splits * VALUES + part, used, -INFINITY)
+    values = tl.load(parts + part[:, None] * VALUES + dims[None, :], used[:, None], 0.0)
+    own_sink = tl.full([], -INFINITY, tl.float32)
+    if has_sink:
+        own_sink = tl.load(sink + tl.program_id(0) % heads)
     peak = tl.max(lse2)
     shares = tl.exp2(lse2 - tl.where(peak == -INFINITY, 0.0, peak))
     total = tl.sum(shares)
-    result = tl.sum(values * shares[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
-    tl.store(out + place * LATENT + dims, to_bf16(result, SM))
+    result = tl.sum(values * shares[:, None], 0) * _inverse(peak, total, own_sink)
+    tl.store(out + place * VALUES + dims, to_bf16(result, SM))
     if (want_lse != 0) & (tl.program_id(1) == 0):
         tl.store(lse + place, (peak + tl.log2(total)) * LN_2)
 
 
-MERGE = program(merge, MERGE_SIGNATURE, MAX_SPLITS=MOST_SPLITS, DIMS=MERGE_DIMS)
+MERGE = program(merge, f"splits:i32 {RESULTS}", MAX_SPLITS=MOST_SPLITS, DIMS=MERGE_DIMS)
 
 
 def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, int]:
@@ -191,15 +260,16 @@ def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, in
     most_heads = max(heads for size, heads in TILES if size == large)
     block_heads = min(max(triton.next_power_of_2(problem.spec.num_heads), host.LEAST_DOT_SIZE), most_heads)
     tile = host.INTERPRETER_TILE if gpu is None else TILES[large, block_heads]
+    if problem.cache_format == FP8_V4 and gpu is not None:  # its scaled values pass through shared memory
+        tile = tile._replace(keys=tile.keys // 2)
     chosen = program(
         attend,
         SIGNATURE,
         warps=tile.warps,
+        LATENT=layout.latent_dim,
         ROPE=layout.rope_dim,
         ROPE_OFFSET=layout.rope_offset,
-        ROW_BYTES=problem.row_bytes,
-        QUANTIZED=isinstance(layout, Fp8DsMla),
-        PAGE_SIZE=problem.page_size,
+        **host.row_constants(problem),
         BLOCK_HEADS=block_heads,
         KEYS=tile.keys,
         STAGES=tile.stages,
@@ -209,42 +279,58 @@ def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, in
 
 def variants(gpu: Gpu) -> list[Variant]:
     no_rope = example(rope_dim=0, traits=CacheTraits(padded_rows=True))
-    problems = example(), no_rope, example(BF16), example(heads=128), example(BF16, heads=128)
+    v4 = [
+        example(name, heads, kv_lora_rank=448, value_dim=512)
+        for name, heads in ((FP8_V4, 16), (FP8_V4, 128), (BF16, 16))
+    ]
+    problems = example(), no_rope, example(BF16), example(heads=128), example(BF16, heads=128), *v4
     return [Variant(MERGE, example()), *(Variant(attend_program(problem, gpu)[0], problem) for problem in problems)]
 
 
 def bind(binding: Binding) -> Attend:
-    device, spec = binding.device, binding.problem.spec
-    heads, latent, scale_log2 = spec.num_heads, spec.kv_lora_rank, spec.softmax_scale / math.log(2)
-    chosen, tile, block_heads = attend_program(binding.problem, binding.gpu)
-    launch, merge_parts, groups = load(chosen, device), load(MERGE, device), ceil_div(heads, block_heads)
-    resident = tile.blocks_per_sm * host.sm_count(binding.gpu)
+    device, problem, spec = binding.device, binding.problem, binding.problem.spec
+    heads, values, scale_log2 = spec.num_heads, VALUES.value, spec.softmax_scale / math.log(2)
+    chosen, tile, block_heads = attend_program(problem, binding.gpu)
+    launch, merge_parts = load(chosen, device, binding.gpu), load(MERGE, device, binding.gpu)
+    groups, resident = ceil_div(heads, block_heads), tile.blocks_per_sm * host.sm_count(binding.gpu)
+    most_splits = 1 if problem.batch_invariant else MOST_SPLITS
+    shares_context = problem.share != EVERY_TOKEN
 
     def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
-        kv, out, tokens, want_lse = args.kv, args.out, args.q.shape[0], int(args.want_lse)
+        q, out, tokens, width = args.q, args.out, *args.slots.shape
         if out is None:
-            out = torch.empty(tokens, heads, latent, dtype=torch.bfloat16, device=device)
-        lse = torch.empty(tokens, heads, dtype=torch.float32, device=device) if want_lse else None
-        splits = max(1, min(resident // (tokens * groups), ceil_div(spec.topk, tile.keys), MOST_SPLITS))
-        parts = None
+            out = torch.empty(tokens, heads, values, dtype=torch.bfloat16, device=device)
+        lse = torch.empty(tokens, heads, dtype=torch.float32, device=device) if args.want_lse else None
+        kv, q_rope = host.pool(args.kv), q if args.q_rope is None else args.q_rope
+        near, near_slots, near_width = kv, args.slots, 0
+        if args.window_slots is not None:
+            near, near_slots, near_width = host.pool(args.window_kv), args.window_slots, args.window_slots.shape[1]
+        tiles = ceil_div(width, tile.keys) + ceil_div(near_width, tile.keys)
+        splits, parts = max(1, min(resident // (tokens * groups), tiles, most_splits)), None
         if splits > 1:
-            parts = torch.empty(tokens * heads * splits * (latent + 1), dtype=torch.float32, device=device)
-        results = {"out": out, "lse": lse, "want_lse": want_lse, "parts": parts}
+            parts = torch.empty(tokens * heads * splits * (values + 1), dtype=torch.float32, device=device)
+        results = {"parts": parts, "out": out, "lse": lse, "want_lse": int(args.want_lse), "heads": heads}
+        results |= {"sink": args.sink, "has_sink": int(args.sink is not None)}
         launch(
             tokens * groups,
             splits,
             kv=kv,
-            kv_stride=host.page_bytes(kv),
-            kv_slots=host.slot_count(kv),
-            q=args.q,
             slots=args.slots,
-            heads=heads,
-            topk=spec.topk,
+            width=width,
+            near=near,
+            near_slots=near_slots,
+            near_width=near_width,
+            trim=int(shares_context or width > WIDEST_FULL_LIST),
+            q=q,
+            q_strides=q.stride()[:2],
+            q_rope=q_rope,
+            rope_strides=q_rope.stride()[:2],
+            rope_start=spec.kv_lora_rank if args.q_rope is None else 0,
             scale_log2=scale_log2,
             **results,
         )
         if splits > 1:
-            merge_parts(tokens * heads, latent // MERGE_DIMS, splits=splits, **results)
+            merge_parts(tokens * heads, values // MERGE_DIMS, splits=splits, **results)
         return out, lse
 
     return run

@@ -64,6 +64,21 @@ def quantize_index(values: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
+def head_scores(keys: tl.tensor, queries: tl.tensor, gains: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """The indexer's term for each key and head, before the key's scale. A NaN stays one."""
+    products = tl.dot(from_e4m3(keys, SM), queries)
+    return tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * gains[None, :]
+
+
+@triton.jit
+def ordered(scores: tl.tensor) -> tl.tensor:
+    """`glue.ordered_keys`: int32 in the scores' order. Zeros tie, and NaN is the largest."""
+    bits = scores.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    return tl.where(size > 0x7F800000, 0x7FFFFFFF, tl.where((bits < 0) & (size > 0), ~size, size))
+
+
+@triton.jit
 def load_bf16(pointers: tl.tensor, mask: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """Zeros where masked. The interpreter gets fp32, since its own conversions take most of its time."""
     if SM == 0:

@@ -6,6 +6,7 @@ tokens evenly, by their real lengths; y counts the spans.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -15,13 +16,21 @@ from torch import Tensor
 from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.formats.base import alignment_of
 from mla_dispatch.kernels.triton import host
-from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, visible_length
-from mla_dispatch.kernels.triton.host import Tile
+from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, load_pages, locate, visible_rows
+from mla_dispatch.kernels.triton.host import BatchView, Tile
 from mla_dispatch.kernels.triton.launch import Launch, Program, load, program
-from mla_dispatch.kernels.triton.numerics import FIRST_SM_WITH_E4M3, INFINITY, from_e4m3, load_bf16, quantize_index
+from mla_dispatch.kernels.triton.numerics import (
+    FIRST_SM_WITH_E4M3,
+    INFINITY,
+    from_e4m3,
+    head_scores,
+    load_bf16,
+    quantize_index,
+)
 from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.binding import Binding
-from mla_dispatch.ops.scores import Scores, ScoresArgs
+from mla_dispatch.ops.scores import Scores, ScoresArgs, width_of
+from mla_dispatch.picking import Visibility
 from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
@@ -38,10 +47,10 @@ TILES = {
     (False, 128): Tile(64, 4, 3, 2),
 }
 
-SIGNATURE = (
-    "index:*u8/{alignment} index_stride:i64/{alignment} num_pages:i32 q:*{query}/16 weights:*fp32/16 "
-    "out:*fp32 out_stride:i64 tokens:i32" + host.BATCH
-)
+SIGNATURE = """
+    index:*u8/{alignment} index_stride:i64/{alignment} num_pages:i32 q:*{query}/16 weights:*fp32/16
+    batch:batch visibility:visibility out:*fp32 out_stride:i64
+"""
 QUANTIZE_SIGNATURE = "q:*bf16/16 weights:*fp32/16 q_out:*u8/16 weights_out:*fp32/16 count:i64"
 
 
@@ -68,23 +77,47 @@ def quantize_query(
 
 
 @triton.jit
+def load_queries(
+    q: tl.tensor,
+    weights: tl.tensor,
+    rows: tl.tensor,
+    used: tl.tensor,
+    DIM: tl.constexpr,
+    QUANTIZE: tl.constexpr,
+    SM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As the product's right side [DIM, rows], and their weights."""
+    gains, cells = tl.load(weights + rows, used, 0.0), rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    if QUANTIZE:
+        codes, scales = quantize_index(load_bf16(q + cells, used[:, None], SM), SM)
+        gains *= scales
+    else:
+        codes = tl.load(q.to(tl.pointer_type(tl.uint8)) + cells, used[:, None], 0)
+    return tl.trans(from_e4m3(codes, SM)), gains
+
+
+@triton.jit
+def load_keys(
+    start: tl.tensor, offsets: tl.tensor, cached: tl.tensor, DIM: tl.constexpr, PAGE_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The e4m3 bytes and the scales at `offsets` of the pages at `start`."""
+    keys = tl.load((start + offsets * DIM)[:, None] + tl.arange(0, DIM)[None, :], cached[:, None], 0)
+    return keys, tl.load((start + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32)) + offsets, cached, 0.0)
+
+
+@triton.jit
 def find_groups(
-    token: tl.tensor,
-    tokens: tl.tensor,
-    token_map: tl.tensor,
-    map_stride: tl.tensor,
-    next_n: tl.tensor,
-    GROUP: tl.constexpr,
+    batch: BatchView, token: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The request, the size (0 if none) and the last token's `later` of the group that starts at each token.
 
     Groups are counted from a request's end, which `later` gives, so only its first may be short.
     """
     inside = tl.minimum(token, tokens - 1)
-    request, later = locate(inside, token_map, map_stride, next_n)
+    request, later = locate(batch, inside)
     leads = token < tokens
     if GROUP > 1:
-        before, _ = locate(tl.maximum(inside - 1, 0), token_map, map_stride, next_n)
+        before, _ = locate(batch, tl.maximum(inside - 1, 0))
         leads &= (token == 0) | (before != request) | (later % GROUP == GROUP - 1)
     size = tl.minimum(later % GROUP + 1, tokens - inside)
     return request, tl.where(leads, size, 0), later - size + 1
@@ -97,18 +130,11 @@ def scores(
     num_pages: tl.tensor,
     q: tl.tensor,
     weights: tl.tensor,
+    batch: BatchView,
+    visibility: Visibility,
     out: tl.tensor,
     out_stride: tl.tensor,
     tokens: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    page_step: tl.tensor,
-    seq_lens: tl.tensor,
-    length_step: tl.tensor,
-    token_map: tl.tensor,
-    map_stride: tl.tensor,
-    next_n: tl.tensor,
-    width: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -120,55 +146,43 @@ def scores(
     SM: tl.constexpr,
 ) -> None:
     await_inputs(SM)
-    span = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    requests, sizes, laters = find_groups(span, tokens, token_map, map_stride, next_n, GROUP)
-    lengths = tl.where(sizes > 0, visible_length(seq_lens, length_step, requests, laters, width), 0)
+    span, width = tl.program_id(1) * SPAN + tl.arange(0, SPAN), batch.pages * PAGE_SIZE
+    requests, sizes, laters = find_groups(batch, span, tokens, GROUP)
+    lengths = tl.where(sizes > 0, visible_rows(batch, visibility, requests, laters, width), 0)
     ends = tl.cumsum(tl.cdiv(lengths, KEYS), 0)
     total = tl.max(ends)
     share = tl.cdiv(total, tl.num_programs(0))
     tile = tl.program_id(0) * share
     stop = tl.minimum(tile + share, total)
 
-    dims = tl.arange(0, DIM)
     members = tl.arange(0, GROUP)
     columns = tl.arange(0, GROUP * BLOCK_HEADS)
     while tile < stop:
         token = tl.program_id(1) * SPAN + tl.sum((ends <= tile).to(tl.int32))
         end = tl.min(tl.where(ends > tile, ends, total))
-        request, size, later = find_groups(token, tokens, token_map, map_stride, next_n, GROUP)
-        length = visible_length(seq_lens, length_step, request, later, width)
+        request, size, later = find_groups(batch, token, tokens, GROUP)
+        length = visible_rows(batch, visibility, request, later, width)
         origin = end - tl.cdiv(length, KEYS)
-        pages = table + request.to(tl.int64) * table_stride
         rows_out = out + (token + members).to(tl.int64) * out_stride
 
         for first_head in range(0, HEADS, BLOCK_HEADS):
             member, head = columns // BLOCK_HEADS, first_head + columns % BLOCK_HEADS
             used = (member < size) & (head < HEADS)
             rows = (token + member).to(tl.int64) * HEADS + head
-            gains = tl.load(weights + rows, used, 0.0)
-            cells = rows[:, None] * DIM + dims[None, :]
-            if QUANTIZE:
-                codes, query_scales = quantize_index(load_bf16(q + cells, used[:, None], SM), SM)
-                gains *= query_scales
-            else:
-                codes = tl.load(q.to(tl.pointer_type(tl.uint8)) + cells, used[:, None], 0)
-            queries = tl.trans(from_e4m3(codes, SM))
+            queries, gains = load_queries(q, weights, rows, used, DIM, QUANTIZE, SM)
 
             for step in dynamic_range(tile - origin, tl.minimum(end, stop) - origin, num_stages=STAGES):
                 positions = step * KEYS + tl.arange(0, KEYS)
                 seen = positions < length
                 if PAGE_SIZE % KEYS == 0:
-                    page = tl.load(pages + (step // (PAGE_SIZE // KEYS)).to(tl.int64) * page_step)
+                    page = load_pages(batch, request, tl.cast(step, tl.int32) // (PAGE_SIZE // KEYS), length > 0)
                     offsets = step % (PAGE_SIZE // KEYS) * KEYS + tl.arange(0, KEYS)
                 else:
-                    page = tl.load(pages + (positions // PAGE_SIZE).to(tl.int64) * page_step, seen, -1)
+                    page = load_pages(batch, request, positions // PAGE_SIZE, seen)
                     offsets = positions % PAGE_SIZE
                 cached = tl.broadcast_to(page, [KEYS]).to(tl.uint32) < num_pages.to(tl.uint32)
-                start = index + page.to(tl.int64) * index_stride
-                keys = tl.load((start + offsets * DIM)[:, None] + dims[None, :], cached[:, None], 0)
-                key_scales = tl.load((start + PAGE_SIZE * DIM).to(tl.pointer_type(tl.float32)) + offsets, cached, 0.0)
-
-                products = tl.maximum(tl.dot(from_e4m3(keys, SM), queries), 0.0) * gains[None, :]
+                keys, key_scales = load_keys(index + page.to(tl.int64) * index_stride, offsets, cached, DIM, PAGE_SIZE)
+                products = head_scores(keys, queries, gains, SM)
                 sums = tl.sum(tl.reshape(products, [KEYS, GROUP, BLOCK_HEADS]), 2)
                 result = tl.where(cached[:, None], sums * key_scales[:, None], -INFINITY)
                 targets = rows_out[None, :] + positions[:, None]
@@ -185,21 +199,36 @@ def quantize_program(problem: Problem) -> Program:
     return program(quantize_query, QUANTIZE_SIGNATURE, DIM=problem.spec.index_dim, ROWS=QUANTIZE_ROWS)
 
 
+def signature(problem: Problem, quantize: bool) -> str:
+    return SIGNATURE.format(alignment=alignment_of(problem.index_layout.page_bytes), query="bf16" if quantize else "u8")
+
+
+def arguments(problem: Problem, args: ScoresArgs, width: int) -> dict[str, Any]:
+    """Those of SIGNATURE."""
+    index, out = args.index, args.out
+    if out is None:
+        out = torch.empty(args.batch.num_tokens, width, dtype=torch.float32, device=index.device)
+    keys = {"index": index, "index_stride": index.stride(0), "num_pages": index.shape[0]}
+    tokens = {"q": args.q, "weights": args.weights, "batch": host.batch_view(args.batch)}
+    return {**keys, **tokens, "visibility": problem.visibility, "out": out, "out_stride": out.stride(0)}
+
+
 def score_program(problem: Problem, gpu: Gpu | None, next_n: int, quantize: bool) -> tuple[Program, Tile]:
     """`next_n` is 0 for a ragged batch. `quantize` says that the query is bf16."""
     large = gpu is not None and gpu.shared_memory >= host.LARGE_SHARED_MEMORY and gpu.sm >= FIRST_SM_WITH_E4M3.value
     most_columns = max(columns for size, columns in TILES if size == large)
     block_heads = min(max(triton.next_power_of_2(problem.spec.index_heads), host.LEAST_DOT_SIZE), most_columns)
     group = min(triton.next_power_of_2(next_n or MOST_GROUP), MOST_GROUP, most_columns // block_heads)
+    if problem.batch_invariant:  # one binary for every batch, so one order of summing
+        group = 1
     tile = host.INTERPRETER_TILE if gpu is None else TILES[large, max(group * block_heads, 64)]
-    alignment = alignment_of(problem.index_layout.page_bytes)
     return program(
         scores,
-        SIGNATURE.format(alignment=alignment, query="bf16" if quantize else "u8"),
+        signature(problem, quantize) + "tokens:i32",
         warps=tile.warps,
         HEADS=problem.spec.index_heads,
         DIM=problem.spec.index_dim,
-        PAGE_SIZE=problem.page_size,
+        PAGE_SIZE=problem.index_layout.page_size,
         QUANTIZE=quantize,
         GROUP=group,
         BLOCK_HEADS=block_heads,
@@ -216,6 +245,7 @@ def variants(gpu: Gpu) -> list[Variant]:
         (usual, 2, True),
         (usual, 0, True),
         (example(index_heads=32), 1, True),
+        (example(index_heads=16), 1, True),
         (example(index_heads=32, page_size=16), 0, True),
         (example(index_heads=300, page_size=1), 1, True),
     )
@@ -225,7 +255,7 @@ def variants(gpu: Gpu) -> list[Variant]:
 
 def query_quantizer(binding: Binding) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """(q, fp32 weights) -> (e4m3 q, the weights with its scales folded in), in one launch."""
-    launch = load(quantize_program(binding.problem), binding.device)
+    launch = load(quantize_program(binding.problem), binding.device, binding.gpu)
 
     def run(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         if q.dtype == torch.float8_e4m3fn:
@@ -243,27 +273,14 @@ def bind(binding: Binding) -> Scores:
     @functools.cache
     def kernel_for(next_n: int, dtype: torch.dtype) -> tuple[Launch, int, int]:
         chosen, tile = score_program(problem, binding.gpu, next_n, dtype == torch.bfloat16)
-        return load(chosen, device), tile.keys, tile.blocks_per_sm * host.sm_count(binding.gpu)
+        return load(chosen, device, binding.gpu), tile.keys, tile.blocks_per_sm * host.sm_count(binding.gpu)
 
     def run(args: ScoresArgs) -> Tensor:
-        index, batch, out = args.index, args.batch, args.out
-        tokens, width = batch.num_tokens, batch.block_table.shape[1] * problem.page_size
-        if out is None:
-            out = torch.empty(tokens, width, dtype=torch.float32, device=device)
+        batch = args.batch
+        tokens, width = batch.num_tokens, width_of(problem, batch)
         launch, keys, resident = kernel_for(batch.next_n, args.q.dtype)
-        launch(
-            min(resident, tokens * ceil_div(width, keys)),
-            ceil_div(tokens, span),
-            index=index,
-            index_stride=index.stride(0),
-            num_pages=index.shape[0],
-            q=args.q,
-            weights=args.weights,
-            out=out,
-            out_stride=out.stride(0),
-            tokens=tokens,
-            **host.batch_arguments(batch, width),
-        )
-        return out
+        given = arguments(problem, args, width)
+        launch(min(resident, tokens * ceil_div(width, keys)), ceil_div(tokens, span), tokens=tokens, **given)
+        return given["out"]
 
     return run

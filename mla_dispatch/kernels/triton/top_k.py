@@ -9,63 +9,52 @@ import torch
 import triton
 import triton.language as tl
 
-from mla_dispatch.inputs import cache
 from mla_dispatch.kernels.triton import host
-from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, visible_length
+from mla_dispatch.kernels.triton.common import (
+    await_inputs,
+    capped,
+    count_rows,
+    dynamic_range,
+    locate,
+    slots_of_rows,
+    tokens_seen,
+)
+from mla_dispatch.kernels.triton.host import BatchView
 from mla_dispatch.kernels.triton.launch import load, program
+from mla_dispatch.kernels.triton.numerics import ordered
 from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.top_k import TopK, TopKArgs
+from mla_dispatch.picking import Picking
 from mla_dispatch.probing.environment import Gpu
 
 DIGITS = tl.constexpr(4)
 BINS = tl.constexpr(256)
-MAX_SLOTS = tl.constexpr(cache.MAX_SLOTS)
 MOST_CHUNKS = 32
 BLOCK_SCORES = 2048
 BLOCKS_PER_SM = 2
 
 # `counts` is int32 [rows, chunks, DIGITS, BINS].
-SIGNATURE = (
-    "first_step:i32 end_step:i32 scores:*fp32 score_stride:i64 counts:*i32/16 out:*i32 topk:i32 page_size:i32"
-    + host.BATCH
-)
+SIGNATURE = """
+    first_step:i32 end_step:i32 scores:*fp32 score_stride:i64 width:i32 counts:*i32/16 batch:batch picking:picking
+    page_size:i32 out:*i32 positions:*i32 want_positions:i32
+"""
 
 
 @triton.jit
-def _load_keys(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the scores' order. Zeros tie, and NaN is the largest."""
-    bits = tl.load(pointers, mask, 0.0).to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    signed = tl.where(size > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -size, size))
-    return signed.to(tl.uint32, bitcast=True) ^ 0x80000000
+def _load_keys(row: tl.tensor, at: tl.tensor, stop: tl.tensor, length: tl.tensor, picking: Picking) -> tl.tensor:
+    """Unsigned integers in the scores' order, with the forced keys above them all."""
+    keys = tl.minimum(ordered(tl.load(row + at, at < stop, 0.0)), 0x7FFFFFFE)
+    keys = tl.where((at < picking.first) | (at >= length - picking.last), 0x7FFFFFFF, keys)
+    return keys.to(tl.uint32, bitcast=True) ^ 0x80000000
 
 
 @triton.jit
-def _count_digit(
-    row: tl.tensor, start: tl.tensor, stop: tl.tensor, threshold: tl.tensor, shift: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    histogram = tl.zeros([BINS], tl.int32)
-    for first in dynamic_range(start, stop, BLOCK):
-        positions = first + tl.arange(0, BLOCK)
-        keys = _load_keys(row + positions, positions < stop)
-        matches = (positions < stop) & (((keys ^ threshold) >> shift) < BINS)
-        histogram += tl.histogram(((keys >> shift) % BINS).to(tl.int32), BINS, mask=matches)
-    return histogram
-
-
-@triton.jit
-def _store_slots(
-    targets: tl.tensor,
-    positions: tl.tensor,
-    chosen: tl.tensor,
-    pages: tl.tensor,
-    page_step: tl.tensor,
-    page_size: tl.tensor,
-) -> None:
-    page = tl.load(pages + (positions // page_size).to(tl.int64) * page_step, chosen, -1)
-    slots = page.to(tl.int64) * page_size + positions % page_size
-    tl.store(targets, tl.where((page >= 0) & (slots <= MAX_SLOTS), slots, -1).to(tl.int32), chosen)
+def _store_tokens(results: tl.tuple, columns: tl.tensor, tokens: tl.tensor, mask: tl.tensor) -> None:
+    """The slots of `tokens`, and those positions themselves if they are wanted. -1 stands for no token."""
+    batch, request, page_size, out, positions, want_positions = results
+    tl.store(out + columns, slots_of_rows(batch, request, tokens, page_size, mask), mask)
+    tl.store(positions + columns, tokens, mask & (want_positions != 0))
 
 
 @triton.jit
@@ -74,38 +63,39 @@ def top_k(
     end_step: tl.tensor,
     scores: tl.tensor,
     score_stride: tl.tensor,
-    counts: tl.tensor,
-    out: tl.tensor,
-    topk: tl.tensor,
-    page_size: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    page_step: tl.tensor,
-    seq_lens: tl.tensor,
-    length_step: tl.tensor,
-    token_map: tl.tensor,
-    map_stride: tl.tensor,
-    next_n: tl.tensor,
     width: tl.tensor,
+    counts: tl.tensor,
+    batch: BatchView,
+    picking: Picking,
+    page_size: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    want_positions: tl.tensor,
     MAX_CHUNKS: tl.constexpr,
     BLOCK: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     await_inputs(SM)
     token, chunk, chunks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    request, later = locate(token, token_map, map_stride, next_n)
-    length = visible_length(seq_lens, length_step, request, later, width)
-    pages = table + request.to(tl.int64) * table_stride
+    request, later = locate(batch, token)
+    seen, topk, group = capped(batch, tokens_seen(batch, request, later)), picking.count, picking.group
+    if group > 1:
+        seen = tl.minimum(seen, batch.pages * page_size)
+    length = tl.minimum(count_rows(picking.visibility, seen), width)
     row = scores + token.to(tl.int64) * score_stride
-    row_out = out + token.to(tl.int64) * topk
     row_counts = counts + token.to(tl.int64) * chunks * (DIGITS * BINS)
+    row_start = token.to(tl.int64) * picking.width
+    results = batch, request, page_size, out + row_start, positions + row_start, want_positions
 
+    if end_step > DIGITS:  # what no score decides: a row that takes every key, the tail, and the padding
+        picked = tl.minimum(length, topk) * group
+        tail = tl.where(group > 1, group - 1 + picking.visibility.lag, 0)
+        end = tl.maximum(tl.minimum(seen, length * group + tail), length * group)
+        for first in dynamic_range(tl.where(length > topk, picked, 0) + chunk * BLOCK, picking.width, chunks * BLOCK):
+            columns = first + tl.arange(0, BLOCK)
+            tokens = columns + length * group - picked
+            _store_tokens(results, columns, tl.where(tokens < end, tokens, -1), columns < picking.width)
     if length <= topk:
-        if end_step > DIGITS:
-            for first in dynamic_range(chunk * BLOCK, topk, chunks * BLOCK):
-                columns = first + tl.arange(0, BLOCK)
-                _store_slots(row_out + columns, columns, columns < length, pages, page_step, page_size)
-                tl.store(row_out + columns, -1, (columns >= length) & (columns < topk))
         return
 
     stretch = tl.cdiv(length, chunks * BLOCK) * BLOCK
@@ -122,7 +112,12 @@ def top_k(
     for step in dynamic_range(0, tl.minimum(end_step, DIGITS)):
         shift = tl.cast(24 - 8 * step, tl.uint32)
         if step >= first_step:
-            histogram = _count_digit(row, start, stop, threshold, shift, BLOCK)
+            histogram = tl.zeros([BINS], tl.int32)
+            for first in dynamic_range(start, stop, BLOCK):
+                at = first + tl.arange(0, BLOCK)
+                keys = _load_keys(row, at, stop, length, picking)
+                matches = (at < stop) & (((keys ^ threshold) >> shift) < BINS)
+                histogram += tl.histogram(((keys >> shift) % BINS).to(tl.int32), BINS, mask=matches)
             tl.store(row_counts + (chunk * DIGITS + step) * BINS + bins, histogram)
             tl.debug_barrier()
         if step + 1 < end_step:
@@ -139,16 +134,16 @@ def top_k(
 
     if end_step > DIGITS:
         for first in dynamic_range(start, stop, BLOCK):
-            positions = first + tl.arange(0, BLOCK)
-            inside = positions < stop
-            keys = _load_keys(row + positions, inside)
+            at = first + tl.arange(0, BLOCK)
+            inside, keys = at < stop, _load_keys(row, at, stop, length, picking)
             is_above, is_tie = inside & (keys > threshold), inside & (keys == threshold)
             flags = is_above.to(tl.int32) | (is_tie.to(tl.int32) << 16)  # two counts for one scan
             running = tl.cumsum(flags, 0)
             tie_rank = ties + (running >> 16)
             places = above + (running & 0xFFFF) + tl.minimum(tie_rank, ties_wanted) - 1
             chosen = (is_above | (is_tie & (tie_rank <= ties_wanted))) & (places < topk)
-            _store_slots(row_out + places, positions, chosen, pages, page_step, page_size)
+            for member in dynamic_range(0, group):
+                _store_tokens(results, places * group + member, at * group + member, chosen)
             both = tl.sum(flags)
             above += both & 0xFFFF
             ties += both >> 16
@@ -162,13 +157,13 @@ def variants(gpu: Gpu) -> list[Variant]:
 
 
 def bind(binding: Binding) -> TopK:
-    device, topk, page_size = binding.device, binding.problem.spec.topk, binding.problem.page_size
-    launch, resident = load(PROGRAM, device), BLOCKS_PER_SM * host.sm_count(binding.gpu)
+    device, picking, page_size = binding.device, binding.problem.picking, binding.problem.page_size
+    launch, resident = load(PROGRAM, device, binding.gpu), BLOCKS_PER_SM * host.sm_count(binding.gpu)
     steps, chunk_counts = DIGITS.value + 1, DIGITS.value * BINS.value
 
     def run(args: TopKArgs) -> None:
-        scores, batch = args.scores, args.batch
-        tokens, width = batch.num_tokens, min(scores.shape[1], batch.block_table.shape[1] * page_size)
+        scores, batch, view = args.scores, args.batch, host.batch_view(args.batch)
+        tokens, width = batch.num_tokens, min(scores.shape[1], batch.block_table.shape[1] * page_size // picking.group)
         chunks = max(1, min(resident // tokens, width // BLOCK_SCORES, MOST_CHUNKS))
         counts = torch.empty(tokens * chunks * chunk_counts, dtype=torch.int32, device=device)
         at_once = steps if chunks == 1 else 1  # chunks see each other's counts only between launches
@@ -180,11 +175,14 @@ def bind(binding: Binding) -> TopK:
                 end_step=step + at_once,
                 scores=scores,
                 score_stride=scores.stride(0),
+                width=width,
                 counts=counts,
-                out=args.out,
-                topk=topk,
+                batch=view,
+                picking=picking,
                 page_size=page_size,
-                **host.batch_arguments(batch, width),
+                out=args.out,
+                positions=args.out if args.positions is None else args.positions,
+                want_positions=int(args.positions is not None),
             )
 
     return run

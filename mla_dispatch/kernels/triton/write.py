@@ -5,11 +5,12 @@ import math
 import triton
 import triton.language as tl
 
-from mla_dispatch.facts import BF16, INDEX_FP4
-from mla_dispatch.formats import Fp8DsMla, fp8_ds_mla
+from mla_dispatch.facts import BF16, FP8_V4, INDEX_FP4
+from mla_dispatch.formats import fp8_ds_mla, fp8_v4
 from mla_dispatch.formats import index as index_formats
 from mla_dispatch.kernels.triton import host
-from mla_dispatch.kernels.triton.common import await_inputs
+from mla_dispatch.kernels.triton.common import await_inputs, load_integers, split_slot
+from mla_dispatch.kernels.triton.host import Integers, Pool
 from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import (
     E4M3_MAX,
@@ -27,35 +28,50 @@ from mla_dispatch.problem import CacheTraits, Problem
 
 LATENT_TILE = tl.constexpr(fp8_ds_mla.LATENT_TILE)
 LATENT_MIN_EXPONENT = tl.constexpr(127 + math.ceil(math.log2(fp8_ds_mla.LATENT_MIN_SCALE)))
+V4_TILE = tl.constexpr(fp8_v4.TILE)
+V4_TILES = tl.constexpr(fp8_v4.SCALE_BYTES)  # the last is the RoPE part, whose scale byte is 0
+V4_MIN_AMAX = tl.constexpr(fp8_v4.MIN_AMAX)
 FP4_GROUP = tl.constexpr(index_formats.FP4_GROUP)
 E2M1_MAX = tl.constexpr(index_formats.E2M1_MAX)
 
-# A cache that is left alone has 0 slots. `slot_words` is 1 for int32 slots and 2 for int64.
+# A cache that is left alone has 0 slots.
 SIGNATURE = """
-    kv:*u8/16 kv_stride:i64/16 kv_slots:i32 index:*u8/4 index_stride:i64/4 index_slots:i32
-    latent:*bf16 latent_stride:i64 rope:*bf16 rope_stride:i64 key:*bf16 key_stride:i64
-    slots:*i32 slot_words:i32 page_size:i32
+    kv:pool index:loose_pool latent:*bf16 latent_stride:i64 rope:*bf16 rope_stride:i64 key:*bf16 key_stride:i64
+    slots:integers slots_per_key:i32
 """
 
 
 @triton.jit
 def _write_latent(
-    row: tl.tensor, latent: tl.tensor, LATENT: tl.constexpr, QUANTIZED: tl.constexpr, SM: tl.constexpr
+    row: tl.tensor,
+    scales: tl.tensor,
+    latent: tl.tensor,
+    LATENT: tl.constexpr,
+    FP8: tl.constexpr,
+    FOOTER: tl.constexpr,
+    SM: tl.constexpr,
 ) -> None:
-    tiles = tl.arange(0, LATENT // LATENT_TILE)
-    columns = tiles[:, None] * LATENT_TILE + tl.arange(0, LATENT_TILE)[None, :]
-    values = tl.load(latent + columns)
-    if QUANTIZED:
+    """`scales` is where they go in a page with a footer."""
+    TILE: tl.constexpr = V4_TILE if FOOTER else LATENT_TILE
+    tiles = tl.arange(0, V4_TILES if FOOTER else (LATENT + TILE - 1) // TILE)
+    columns = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    values = tl.load(latent + columns, columns < LATENT, 0.0)
+    if FP8:
         wide = values.to(tl.float32)
-        exponent = tl.maximum(scale_exponent(tl.max(tl.abs(wide), 1), E4M3_MAX), LATENT_MIN_EXPONENT)
-        tl.store(row + columns, to_e4m3(wide * power_of_two(254 - exponent)[:, None], SM))
-        tl.store((row + LATENT).to(tl.pointer_type(tl.float32)) + tiles, power_of_two(exponent))
+        amax = tl.max(tl.abs(wide), 1)
+        if FOOTER:
+            exponent = scale_exponent(tl.maximum(amax, V4_MIN_AMAX), E4M3_MAX)
+            tl.store(scales + tiles, tl.where(tiles < LATENT // TILE, exponent, 0).to(tl.uint8))
+        else:
+            exponent = tl.maximum(scale_exponent(amax, E4M3_MAX), LATENT_MIN_EXPONENT)
+            tl.store((row + LATENT).to(tl.pointer_type(tl.float32)) + tiles, power_of_two(exponent))
+        tl.store(row + columns, to_e4m3(wide * power_of_two(254 - exponent)[:, None], SM), columns < LATENT)
     else:
-        tl.store(row.to(tl.pointer_type(tl.bfloat16)) + columns, values)
+        tl.store(row.to(tl.pointer_type(tl.bfloat16)) + columns, values, columns < LATENT)
 
 
 @triton.jit
-def _write_fp4_key(values_out: tl.tensor, scales_out: tl.tensor, key: tl.tensor, DIM: tl.constexpr) -> None:
+def store_fp4(values_out: tl.tensor, scales_out: tl.tensor, key: tl.tensor, DIM: tl.constexpr) -> None:
     groups = tl.arange(0, DIM // FP4_GROUP)
     values = tl.load(key + groups[:, None] * FP4_GROUP + tl.arange(0, FP4_GROUP)[None, :]).to(tl.float32)
     exponent = scale_exponent(tl.maximum(tl.max(tl.abs(values), 1), INDEX_MIN_AMAX), E2M1_MAX)
@@ -71,40 +87,34 @@ def _write_fp4_key(values_out: tl.tensor, scales_out: tl.tensor, key: tl.tensor,
 
 @triton.jit
 def write(
-    kv: tl.tensor,
-    kv_stride: tl.tensor,
-    kv_slots: tl.tensor,
-    index: tl.tensor,
-    index_stride: tl.tensor,
-    index_slots: tl.tensor,
+    kv: Pool,
+    index: Pool,
     latent: tl.tensor,
     latent_stride: tl.tensor,
     rope: tl.tensor,
     rope_stride: tl.tensor,
     key: tl.tensor,
     key_stride: tl.tensor,
-    slots: tl.tensor,
-    slot_words: tl.tensor,
-    page_size: tl.tensor,
+    slots: Integers,
+    slots_per_key: tl.tensor,
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     ROPE_OFFSET: tl.constexpr,
     ROW_BYTES: tl.constexpr,
-    QUANTIZED: tl.constexpr,
+    FP8: tl.constexpr,
+    FOOTER: tl.constexpr,
     DIM: tl.constexpr,
     FP4: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
     await_inputs(SM)
     token = tl.program_id(0).to(tl.int64)
-    words = slots.to(tl.pointer_type(tl.int32)) + token * slot_words
-    slot = tl.load(words)
-    usable = (slot >= 0) & (tl.load(words + 1, slot_words == 2, 0) == 0)
-    page, offset = (slot // page_size).to(tl.int64), slot % page_size
+    slot = load_integers(slots, token, token >= 0)
 
-    if usable & (slot < kv_slots):
-        row = kv.to(tl.pointer_type(tl.uint8)) + page * kv_stride + offset * ROW_BYTES
-        _write_latent(row, latent + token * latent_stride, LATENT, QUANTIZED, SM)
+    if (slot >= 0) & (slot < kv.slots):
+        page, offset = split_slot(kv, slot)
+        row, scales = page + offset * ROW_BYTES, page + kv.page_size * ROW_BYTES + offset * V4_TILES
+        _write_latent(row, scales, latent + token * latent_stride, LATENT, FP8, FOOTER, SM)
         if ROW_BYTES > ROPE_OFFSET:
             columns = tl.arange(0, (ROW_BYTES - ROPE_OFFSET) // 2)
             tail = (row + ROPE_OFFSET).to(tl.pointer_type(tl.uint16)) + columns
@@ -113,16 +123,17 @@ def write(
             else:
                 tl.store(tail, 0)
 
-    if usable & (slot < index_slots):
-        start, source = index + page * index_stride, key + token * key_stride
+    if (slot >= 0) & (slot % slots_per_key == slots_per_key - 1) & (slot // slots_per_key < index.slots):
+        start, place = split_slot(index, slot // slots_per_key)
+        source = key + token * key_stride
         if FP4:
-            scale_start = start + page_size * (DIM // 2)
-            _write_fp4_key(start + offset * (DIM // 2), scale_start + offset * (DIM // FP4_GROUP), source, DIM)
+            scale_start = start + index.page_size * (DIM // 2)
+            store_fp4(start + place * (DIM // 2), scale_start + place * (DIM // FP4_GROUP), source, DIM)
         else:
             dims = tl.arange(0, DIM)[None, :]
             codes, scale = quantize_index(tl.load(source + dims), SM)
-            tl.store(start + offset * DIM + dims, codes)
-            tl.store((start + page_size * DIM).to(tl.pointer_type(tl.float32)) + offset + tl.arange(0, 1), scale)
+            tl.store(start + place * DIM + dims, codes)
+            tl.store((start + index.page_size * DIM).to(tl.pointer_type(tl.float32)) + place + tl.arange(0, 1), scale)
 
 
 def write_program(problem: Problem) -> Program:
@@ -133,8 +144,7 @@ def write_program(problem: Problem) -> Program:
         LATENT=layout.latent_dim,
         ROPE=layout.rope_dim,
         ROPE_OFFSET=layout.rope_offset,
-        ROW_BYTES=problem.row_bytes,
-        QUANTIZED=isinstance(layout, Fp8DsMla),
+        **host.row_constants(problem),
         DIM=problem.spec.index_dim,
         FP4=problem.index_format == INDEX_FP4,
     )
@@ -142,31 +152,27 @@ def write_program(problem: Problem) -> Program:
 
 def variants(gpu: Gpu) -> list[Variant]:
     no_rope = example(rope_dim=0, traits=CacheTraits(padded_rows=True), index_format=INDEX_FP4)
-    return [Variant(write_program(problem), problem) for problem in (example(), example(BF16), no_rope)]
+    problems = example(), example(BF16, kv_lora_rank=448), example(FP8_V4, kv_lora_rank=448), no_rope
+    return [Variant(write_program(problem), problem) for problem in problems]
 
 
 def bind(binding: Binding) -> Write:
-    launch, page_size = load(write_program(binding.problem), binding.device), binding.problem.page_size
+    launch = load(write_program(binding.problem), binding.device, binding.gpu)
 
     def run(args: WriteArgs) -> None:
         launch(
             args.slots.shape[0],
             1,
-            kv=args.kv,
-            kv_stride=host.page_bytes(args.kv),
-            kv_slots=host.slot_count(args.kv),
-            index=args.index,
-            index_stride=host.page_bytes(args.index),
-            index_slots=host.slot_count(args.index),
+            kv=host.pool(args.kv),
+            index=host.pool(args.index),
             latent=args.latent,
             latent_stride=host.row_stride(args.latent),
             rope=args.rope,
             rope_stride=host.row_stride(args.rope),
             key=args.index_key,
             key_stride=host.row_stride(args.index_key),
-            slots=args.slots,
-            slot_words=args.slots.element_size() // 4,
-            page_size=page_size,
+            slots=host.integers(args.slots),
+            slots_per_key=args.slots_per_key,
         )
 
     return run
