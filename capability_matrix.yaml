@@ -362,14 +362,17 @@ kernels:
     - id: cuda-attend
       code: cuda.attend
       takes:
-        cache_format: [fp8_ds_mla, bf16]
-        kv_lora_rank: [512]
+        cache_format: [fp8_ds_mla, fp8_v4, bf16]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
-      features: [deterministic, arbitrary_scales, strided_pages, padded_rows]
+        value_dim: [512]
+      features: [deterministic, arbitrary_scales, strided_pages, padded_rows, batch_invariant, other_page_size,
+                 other_value_dim, sinks, window, narrow_slots, split_query]
       needs: *nvrtc
       cudagraph: true
-      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
-      why: Works in groups of 16 heads, so tensor-parallel ranks do not pay for 64.
+      checked: {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled,
+                121: compiled}
+      why: Works in groups of 8 or 16 heads, so tensor-parallel ranks do not pay for 64.
 
     - id: triton-attend
       formerly: [triton-attend-bf16]
@@ -401,7 +404,7 @@ architectures:
     write: [triton-write, torch-write]
     scores: [cuda-scores-mma, triton-scores, triton-candidate-scores, torch-scores]
     top_k: [triton-top-k, torch-top-k]
-    attend: [triton-attend, torch-attend]
+    attend: [cuda-attend, triton-attend, torch-attend]
   sm86: *sm80
   sm89: *sm80
 

@@ -52,7 +52,7 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("sm", [90, 120])
+@pytest.mark.parametrize("sm", [80, 90, 120])
 def test_every_variants_launch_is_built(launches, sm):
     gpu, matrix = card(sm), load_matrix()
     variants = [(kernel, variant) for kernel, variant in catalog.variants(gpu) if kernel.startswith("cuda.")]

@@ -13,6 +13,7 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr bool OVERLAPS = SM >= 90;  // whether a launch may start before the one before it has ended
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
+INLINE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
@@ -120,6 +121,10 @@ INLINE void publish_to_async() {
 INLINE void copy_or_zero(u32 target, const void* source, bool copy) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(copy ? 16 : 0)
                : "memory");
+}
+
+INLINE void copy_8_or_zero(u32 target, const void* source, bool copy) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(copy ? 8 : 0) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,232 +1,157 @@
-// Sparse attention for 16 heads a block, on mma.sync.
+// Sparse attention for 8 or 16 heads a block, on mma.sync and cp.async, within 99 KiB of shared memory.
 //
-// Rows are gathered by asynchronous copies and stay in the cache's format in shared memory. Each of the four
-// warps owns 128 latent columns, which is one FP8 scale tile: it holds that slice of the query and of the output
-// in registers, and the warps add up their partial logits through shared memory.
-// The build also defines BLOCKS_PER_SM.
-#include "common/rows.cuh"
+// Two teams of four warps each take half of every tile, and join their results at the end. A warp owns 128 columns:
+// it holds that slice of the query and of the output in registers, and a team adds up its partial logits through
+// shared memory. By then the values are in registers too, so a stage spends most of its time being filled.
+#include "portable/attend_span.cuh"
 
-constexpr int HEADS = 16, KEYS = 32, WARPS = 4;
-constexpr int SLICE_BYTES = FP8 ? 128 : 256;
-
-using Work = Share<HEADS, KEYS>;
-
-struct Shared {
-  u8 tiles[STAGES][KEYS * PITCH];
-  float4 partial_logits[WARPS][4][32];
-  u32 valid[STAGES];  // bit k: key k of that tile is in the cache
-  Mbarrier filled[STAGES];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
-
-// A warp's slice of the query, as A fragments.
-struct Query {
-  u32 latent[8][4] = {}, rope[4] = {};
-  float unscale[2];
-
-  INLINE Query(const Work& work, int warp, int lane) {
-    const int t = lane % 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = lane / 4 + 8 * half;
-      if (head >= work.heads) continue;
-      const u32 *pairs = (const u32*)work.query(head), *tail = (const u32*)work.query_tail(head);
-#pragma unroll
-      for (int step = 0; step < 8; ++step) {
-        const u32* source = pairs + 64 * warp + 8 * step;
-        // A lane gets four adjacent FP8 values of a key, so it takes the same four columns of the query.
-        const uint2 x = FP8 ? ((const uint2*)source)[t] : uint2{source[t], source[t + 4]};
-        latent[step][half] = x.x;
-        latent[step][half + 2] = x.y;
-      }
-      if (ROPE) {
-        rope[half] = tail[8 * warp + t];
-        rope[half + 2] = tail[8 * warp + t + 4];
-      }
-    }
-  }
-
-  INLINE void to_f16() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      QueryRange range;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) range.include(latent[i / 2][half + i % 2 * 2]);
-      range.largest = quad_max(range.largest);
-      unscale[half] = range.unscale();
-#pragma unroll
-      for (int i = 0; i < 16; ++i) latent[i / 2][half + i % 2 * 2] = range.to_f16(latent[i / 2][half + i % 2 * 2]);
-    }
-  }
+// One half's sums, which a warp leaves for its twin in the other team.
+struct Handover {
+  float4 sums[8][32];
+  float4 summary[32];  // the softmax's top and total, and each span's unit
 };
 
-// Starts the copy of a tile whose key k is in lane k's `slot`.
-INLINE void fetch_tile(const Pool& pool, Shared& shared, int stage, int slot) {
-  const u32 valid = __ballot_sync(ALL_LANES, pool.holds(slot));
-  if (threadIdx.x == 0) shared.valid[stage] = valid;
-  shared.filled[stage].arrive(valid ? KEYS / WARPS : 0);
-  const int lane = threadIdx.x % 32;
-  if (valid && lane / (KEYS / WARPS) == threadIdx.x / 32)
-    copy_row(pool, shared.tiles[stage] + lane * PITCH, slot, shared.filled[stage]);
-  __syncwarp();
-}
+struct TeamMemory {
+  union {
+    Stage stages[STAGES];
+    Handover handovers[WARPS];
+  };
+  float4 partial_logits[WARPS][GROUPS * HALVES][32];
+};
+static_assert(TEAMS * sizeof(TeamMemory) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-INLINE void add_bf16_logits(float (&logits)[4][4], const u32 (&query)[4], u32 address) {
-  u32 low[4], high[4];
-  load_fragments(low, address);
-  load_fragments(high, address + 16);
+INLINE void publish_logits(const Logits& logits, TeamMemory& memory) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) mma_bf16(logits[i], query, low[i], high[i]);
-}
-
-INLINE void add_fp8_logits(float (&logits)[4][4], const u32 (&query)[4], u32 address) {
-  u32 bytes[4];
-  load_fragments(bytes, address);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint2 key = e4m3_to_f16(bytes[i]);
-    mma_f16(logits[i], query, key.x, key.y);
+  for (int i = 0; i < GROUPS * HALVES; ++i) {
+    const float *low = logits[i / HALVES * 2] + i % HALVES * 2, *high = logits[i / HALVES * 2 + 1] + i % HALVES * 2;
+    memory.partial_logits[warp_in_team()][i][threadIdx.x % 32] = {low[0], low[1], high[0], high[1]};
   }
 }
 
-// For FP8, fragments 2i and 2i + 1 hold the even and the odd columns of the slice's i-th 16.
-INLINE void add_values(float (&sums)[16][4], const u32 (&weights)[2][4], u32 slice) {
+// (a + b) + (c + d) is the same sum in every warp, whichever of the four is its own.
+INLINE void add_other_warps(Logits& logits, const TeamMemory& memory) {
 #pragma unroll
-  for (int step = 0; step < SLICE_BYTES / 16; ++step) {
-    u32 raw[4];
-    load_transposed(raw, slice + 16 * step);
-#pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      if constexpr (FP8) {
-        const uint2 low = values_to_f16(raw[2 * k]);
-        const uint2 high = values_to_f16(raw[2 * k + 1]);
-        mma_f16(sums[2 * step], weights[k], low.x, high.x);
-        mma_f16(sums[2 * step + 1], weights[k], low.y, high.y);
-      } else {
-        mma_bf16(sums[step], weights[k], raw[2 * k], raw[2 * k + 1]);
-      }
-    }
+  for (int i = 0; i < GROUPS * HALVES; ++i) {
+    const auto of = [&](int other) { return memory.partial_logits[warp_in_team() ^ other][i][threadIdx.x % 32]; };
+    const float4 b = of(1), c = of(2), d = of(3);
+    float *low = logits[i / HALVES * 2] + i % HALVES * 2, *high = logits[i / HALVES * 2 + 1] + i % HALVES * 2;
+    low[0] = __fadd_rn(low[0], b.x) + (c.x + d.x), low[1] = __fadd_rn(low[1], b.y) + (c.y + d.y);
+    high[0] = __fadd_rn(high[0], b.z) + (c.z + d.z), high[1] = __fadd_rn(high[1], b.w) + (c.w + d.w);
   }
 }
 
-INLINE void sum_over_warps(float (&logits)[4][4], Shared& shared, int warp, int lane) {
+// One warp's columns.
+struct Slice {
+  Span spans[SPANS];
+  u32 rope[4] = {};  // a quarter of the query's RoPE part, where that is no part of the values
+  RunningSoftmax softmax[HALVES];
+
+  INLINE Slice(const QuerySource& source) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    shared.partial_logits[warp][i][lane] = {logits[i][0], logits[i][1], logits[i][2], logits[i][3]};
-  __syncthreads();
-  // (a + b) + (c + d) is the same sum in every warp, whichever of the four is its own.
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float4 b = shared.partial_logits[warp ^ 1][i][lane];
-    const float4 c = shared.partial_logits[warp ^ 2][i][lane];
-    const float4 d = shared.partial_logits[warp ^ 3][i][lane];
-    logits[i][0] = __fadd_rn(logits[i][0], b.x) + (c.x + d.x);
-    logits[i][1] = __fadd_rn(logits[i][1], b.y) + (c.y + d.y);
-    logits[i][2] = __fadd_rn(logits[i][2], b.z) + (c.z + d.z);
-    logits[i][3] = __fadd_rn(logits[i][3], b.w) + (c.w + d.w);
+    for (int i = 0; i < SPANS; ++i) spans[i].load_query(source, i);
+    if (HEAD_DIM > VALUE_DIM) source.load(rope, 8, false);
   }
-}
 
-struct Accumulator {
-  float sums[16][4] = {};
-  RunningSoftmax softmax[2];
-  ScaleRange scale_range;
+  template <typename Refill>
+  INLINE void add_tile(TeamMemory& memory, const Stage& stage, u32 valid, float scale_log2, Refill refill) {
+    Logits logits = {};
+    Values values[SPANS];
+    if (HEAD_DIM > VALUE_DIM) add_bf16_logits(logits, rope, stage, LATENT_PANELS, warp_in_team());
+#pragma unroll
+    for (int i = 0; i < SPANS; ++i) spans[i].score(logits, values[i], stage);
+    publish_logits(logits, memory);
+    team_sync();
+    refill();
+    add_other_warps(logits, memory);
+    mask_logits(logits, valid, threadIdx.x % 32);
+    float decay[2];
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) decay[half] = softmax[half].update(logits, half, scale_log2);
+#pragma unroll
+    for (int i = 0; i < SPANS; ++i) spans[i].add(logits, values[i], decay);
+  }
 
-  INLINE void add_tile(const Query& query, Shared& shared, int stage, float scale_log2) {
-    const u8* tile = shared.tiles[stage];
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const u32 row = shared_address(tile) + lane * PITCH, slice = row + SLICE_BYTES * warp;
-    const auto scale_of = [&](int i) {  // the lane's i-th key
-      return *(const float*)(tile + (i / 2 * 8 + lane % 4 * 2 + i % 2) * PITCH + LATENT + 4 * warp);
-    };
-    float logits[4][4] = {}, shrink = 1;
+  template <int HALF>
+  INLINE float4 summary() const {
+    return {softmax[HALF].top, quad_sum(softmax[HALF].total), spans[0].unit(), spans[SPANS - 1].unit()};
+  }
+
+  template <int HALF>
+  INLINE float4 step_sums(int step) const {
+    const auto& sums = spans[step / STEPS].sums;
+    const float *first = sums[step % STEPS * 2] + 2 * HALF, *second = sums[step % STEPS * 2 + 1] + 2 * HALF;
+    return {first[0], first[1], second[0], second[1]};
+  }
+
+  template <int HALF>
+  INLINE void hand_over(Handover& handover) const {
+    handover.summary[threadIdx.x % 32] = summary<HALF>();
+#pragma unroll
+    for (int step = 0; step < 8; ++step) handover.sums[step][threadIdx.x % 32] = step_sums<HALF>(step);
+  }
+
+  template <int HALF>
+  INLINE void store(const Work& work, const Handover& handover, float sink) const {
+    const int lane = threadIdx.x % 32, head = lane / 4 + 8 * HALF;
+    const float4 own = summary<HALF>(), other = handover.summary[lane];
+    const float top = fmaxf(own.x, other.x), own_weight = fast_exp2(own.x - top), other_weight = fast_exp2(other.x - top);
+    float lse_log2, joined[16][4];
+    const float norm = finish_softmax(top, own.y * own_weight + other.y * other_weight, sink, lse_log2);
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
-      if (FP8) add_fp8_logits(logits, query.latent[step], slice + 16 * step);
-      else add_bf16_logits(logits, query.latent[step], slice + 32 * step);
+      const float a = own_weight * norm * (step < STEPS ? own.z : own.w);
+      const float b = other_weight * norm * (step < STEPS ? other.z : other.w);
+      const float4 x = step_sums<HALF>(step), y = handover.sums[step][lane];
+      joined[2 * step][0] = a * x.x + b * y.x, joined[2 * step][1] = a * x.y + b * y.y;
+      joined[2 * step + 1][0] = a * x.z + b * y.z, joined[2 * step + 1][1] = a * x.w + b * y.w;
     }
-    if (FP8) {
-      const u32 largest = *(const u32*)(tile + lane * PITCH + LATENT + 4 * warp) & 0x7fffffff;
+    const float gain = work.conclude(joined, 0, head, warp_in_team(), 1, lse_log2);
+    if (head >= work.heads) return;
+    u32* output = (u32*)work.output(head) + 64 * warp_in_team();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float scale = scale_of(i);
-        logits[i / 2][i % 2] *= scale * query.unscale[0];
-        logits[i / 2][i % 2 + 2] *= scale * query.unscale[1];
-      }
-      shrink = scale_range.include(__reduce_max_sync(ALL_LANES, largest));
-    }
-    if (ROPE) add_bf16_logits(logits, query.rope, row + ROPE_OFFSET + 32 * warp);
-    sum_over_warps(logits, shared, warp, lane);
-
-    mask_logits(logits, shared.valid[stage], lane);
-    const float first = softmax[0].update(logits, 0, scale_log2), second = softmax[1].update(logits, 1, scale_log2);
-
-    const float gain = scale_range.gain();
-    u32 weights[2][4];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float* p = logits[i / 2] + i % 2 * 2;
-      weights[i / 4][i % 4] = FP8 ? pack_f16(p[0] * (scale_of(i & 6) * gain), p[1] * (scale_of(i | 1) * gain))
-                                  : pack_bf16(p[0], p[1]);
-    }
-    rescale(sums, first * shrink, second * shrink);
-    add_values(sums, weights, slice);
-  }
-
-  INLINE void store(const Work& work) const {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = lane / 4 + 8 * half;
-      float lse_log2;
-      const float norm = softmax[half].finish(work.sink(head), lse_log2) * (FP8 ? scale_range.unit() : 1);
-      const float gain = work.conclude(sums, half, head, warp, norm, lse_log2);
-      if (head >= work.heads) continue;
-      u8* output = work.output(head);
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-        const float a = sums[i][2 * half] * gain, b = sums[i][2 * half + 1] * gain;
-        const float c = sums[i + 1][2 * half] * gain, d = sums[i + 1][2 * half + 1] * gain;
-        const int column = 128 * warp + 8 * i + lane % 4 * (FP8 ? 4 : 2);
-        if (FP8) {
-          *(uint2*)(output + 2 * column) = {work.pack(a, c), work.pack(b, d)};
-        } else {
-          *(u32*)(output + 2 * column) = work.pack(a, b);
-          *(u32*)(output + 2 * (column + 8)) = work.pack(c, d);
-        }
-      }
+    for (int step = 0; step < 8; ++step, output += 8) {
+      const float a = joined[2 * step][0] * gain, b = joined[2 * step][1] * gain;
+      const float c = joined[2 * step + 1][0] * gain, d = joined[2 * step + 1][1] * gain;
+      if (spans[step / STEPS].is_e4m3()) ((uint2*)output)[lane % 4] = {work.pack(a, c), work.pack(b, d)};
+      else output[lane % 4] = work.pack(a, b), output[lane % 4 + 4] = work.pack(c, d);
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) attend(const __grid_constant__ Arguments args) {
-  extern __shared__ __align__(128) u8 memory[];
-  Shared& shared = *(Shared*)memory;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+extern "C" __global__ void __launch_bounds__(TEAMS * TEAM_THREADS, 1) attend(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(128) u8 shared[];
+  TeamMemory &memory = ((TeamMemory*)shared)[team()], &others = ((TeamMemory*)shared)[1 - team()];
   const Work work(args);
-  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].initialize(WARPS), publish_to_async();
-  __syncthreads();
+  SlotQueue::prefetch_first(work);
+  const QuerySource source(work);
   follow_previous_kernel();
 
-  int slots[STAGES];
+  Ring ring;
+  ring.slots.load(work, 0);
+  Slice slice(source);
+  const float sink = work.sink(8 * team() + threadIdx.x % 32 / 4);
 #pragma unroll
-  for (int stage = 0; stage < STAGES; ++stage) slots[stage] = work.slot(stage, lane);
-  Query query(work, warp, lane);
+  for (int stage = 0; stage < STAGES; ++stage) ring.fill(work, memory.stages[stage], stage);
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; ++stage) fetch_tile(work.pool(stage), shared, stage, slots[stage]);
-  if (FP8) query.to_f16();
+  for (Span& span : slice.spans) span.convert_query();
 
-  Accumulator accumulator;
-  int next_slot = slots[STAGES - 1], free_stage = STAGES - 1;
-  RingCursor cursor;
-  for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
-    __syncthreads();
-    const int slot = next_slot;
-    next_slot = work.slot(tile + STAGES, lane);
-    fetch_tile(work.pool(tile + STAGES - 1), shared, free_stage, slot);
-    shared.filled[cursor.stage].await(cursor.parity);
-    if (shared.valid[cursor.stage]) accumulator.add_tile(query, shared, cursor.stage, args.scale_log2);
-    free_stage = cursor.stage;
+#pragma unroll 1
+  for (u32 tile = 0; tile < work.tiles; ++tile) {
+    Stage& stage = memory.stages[tile % STAGES];
+    const auto refill = [&] { ring.fill(work, stage, tile + STAGES); };
+    if (!ring.valid[0]) {
+      refill();
+      continue;
+    }
+    wait_for_copies<STAGES - 1>();
+    team_sync();
+    slice.add_tile(memory, stage, ring.valid[0], args.scale_log2, refill);
   }
-  accumulator.store(work);
+
+  // Team h stores half h.
+  if (team() == 1) slice.hand_over<0>(memory.handovers[warp_in_team()]);
+  else if (HALVES > 1) slice.hand_over<HALVES - 1>(memory.handovers[warp_in_team()]);
+  __syncthreads();
+  if (team() == 0) slice.store<0>(work, others.handovers[warp_in_team()], sink);
+  else if (HALVES > 1) slice.store<HALVES - 1>(work, others.handovers[warp_in_team()], sink);
 }

@@ -1,34 +1,45 @@
-"""Attention on mma.sync, for 16 heads a block."""
+"""Attention on mma.sync, for 8 or 16 heads a block."""
 
-from mla_dispatch.facts import BF16, FP8_DS_MLA
+import math
+
+from mla_dispatch.arithmetic import round_up
+from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
 from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.common import attention
-from mla_dispatch.kernels.cuda.launch import FIRST_SM
-from mla_dispatch.kernels.variant import Variant
+from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.attend import Attend
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
-HEADS, KEYS = 16, 32
-# (roomy, format) -> (tiles in shared memory, blocks an SM). A third block on SM90 would spill registers.
-PIPELINES = {(True, FP8_DS_MLA): (3, 2), (True, BF16): (2, 2), (False, FP8_DS_MLA): (4, 1), (False, BF16): (2, 1)}
+TEAMS, TEAM_WARPS = 2, 4
+LINE_BYTES = 128
+STAGES = 2  # of each team; a third fits on some GPUs, and is no faster
+# The heads of a block -> the most groups of heads for which it beats a larger one.
+BLOCK_HEADS = {8: 4, 16: math.inf}
+# format -> a team's keys of one tile, and the bytes of a key's scales in shared memory
+TEAM_TILES = {FP8_DS_MLA: (32, 16), FP8_V4: (32, 16), BF16: (16, 0)}
 
 
-def tiling(problem: Problem, gpu: Gpu) -> attention.Tiling:
-    stages, blocks = PIPELINES[gpu.shared_memory >= attention.ROOMY_SHARED_MEMORY, problem.kv_layout.name]
-    partial_logits = 4 * HEADS * KEYS * 4
-    shared_bytes = stages * attention.padded_tile_bytes(problem, KEYS) + partial_logits + 64
-    defines = attention.cache_defines(problem, STAGES=stages, BLOCKS_PER_SM=blocks)
-    program = Program("portable/attend.cu", attention.ARGUMENTS, 128, shared_bytes, defines)
-    return attention.Tiling(program, HEADS, KEYS, attention.MEMORY_BOUND_PACE if problem.spec.num_heads <= HEADS else 1)
+def tiling(problem: Problem, heads: int) -> attention.Tiling:
+    layout = problem.kv_layout
+    keys, scale_bytes = TEAM_TILES[layout.name]
+    stage_bytes = keys * (round_up(layout.region_bytes[0] - scale_bytes, LINE_BYTES) + scale_bytes)
+    partial_logits = TEAM_WARPS * heads * keys * 4
+    defines = attention.cache_defines(problem, BLOCK_HEADS=heads, STAGES=STAGES)
+    shared_bytes = TEAMS * (STAGES * stage_bytes + partial_logits)
+    program = Program("portable/attend.cu", attention.ARGUMENTS, TEAMS * TEAM_WARPS * 32, shared_bytes, defines)
+    if problem.spec.num_heads <= heads:
+        return attention.Tiling(program, heads, TEAMS * keys, attention.MEMORY_BOUND_PACE)
+    return attention.Tiling(program, heads, TEAMS * keys, most_groups=BLOCK_HEADS[heads])
 
 
 def variants(gpu: Gpu) -> list[Variant]:
-    problems = attention.example_caches(FP8_DS_MLA, BF16) if gpu.sm >= FIRST_SM else []
-    return [Variant(tiling(problem, gpu).program, problem) for problem in problems]
+    large = [Variant(tiling(problem, 16).program, problem) for problem in attention.example_caches()]
+    return [*large, *(Variant(tiling(problem, 8).program, problem) for problem in (example(), example(BF16)))]
 
 
 def bind(binding: Binding) -> Attend:
-    assert binding.gpu is not None
-    return attention.bind_tilings(binding, tiling(binding.problem, binding.gpu))
+    num_heads = binding.problem.spec.num_heads
+    sizes = [8] if num_heads <= 8 else [heads for heads, groups in BLOCK_HEADS.items() if num_heads <= heads * groups]
+    return attention.bind_tilings(binding, *(tiling(binding.problem, heads) for heads in sizes))

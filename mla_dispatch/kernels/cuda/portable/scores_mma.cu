@@ -36,22 +36,34 @@ struct Multiplier {
   static constexpr float UNIT = E4M3_UNIT * E4M3_UNIT;
 
   u32 query[GROUP][COLUMNS / 8][STEPS][2];
+  bool holds_nan[GROUP];
 
   INLINE Multiplier(const SharedQuery& shared) {
     const int lane = threadIdx.x % 32;
+    LostNans nans[GROUP];
 #pragma unroll
     for (int i = 0; i < GROUP * COLUMNS / 4; ++i) {
       const int member = i / (COLUMNS / 4), octet = i / 2 % (COLUMNS / 8), first = i % 2 * 4;
       u32 codes[4];
       load_fragments(codes, shared_address(shared.codes[member]) + swizzled(8 * octet + lane % 8, first + lane / 8));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) set_query(query[member][octet], first + j, codes[j]);
+      for (int j = 0; j < 4; ++j) set_query(query[member][octet], first + j, codes[j]), nans[member].include(codes[j]);
     }
+#pragma unroll
+    for (int member = 0; member < GROUP; ++member)
+      holds_nan[member] = SM < 89 && __any_sync(ALL_LANES, nans[member].any());
   }
 
   INLINE void start(Products& d, const u32 (&keys)[4][4], int member) const {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; ++i) d[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      LostNans nans;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) nans.include(keys[i / 2][i % 2 * 2 + half]);
+      if (nans.any() || holds_nan[member]) d[0][2 * half] = not_a_number();
+    }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) multiply_step(d, keys, query[member], step);
   }
