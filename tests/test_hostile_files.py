@@ -1,9 +1,11 @@
-"""Whatever a config, a matrix or a report holds, it is read or refused with our own error, at once."""
+"""Whatever a matrix, a report or a JSON file holds, it is read or refused with our own error, at once."""
 
 import copy
+import io
 import json
 import os
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -13,12 +15,13 @@ from hypothesis import strategies as st
 
 import mla_dispatch as md
 from mla_dispatch.cli import main
+from mla_dispatch.cli.doctor.recording import Recording
 from mla_dispatch.errors import ConfigError, MatrixError
 from mla_dispatch.matrix.explain import explain
 from mla_dispatch.matrix.loading import load_matrix, parse_matrix
 from mla_dispatch.matrix.support import support_page
 from tests.matrix.test_choose import decided
-from tests.release.frozen import leaves, read
+from tests.release.frozen import ENVIRONMENT, leaves, read
 
 MATRICES = [
     (Path(__file__).parent / "matrix" / name).read_text() for name in ("small_version1.yaml", "small_matrix.yaml")
@@ -164,18 +167,21 @@ def test_a_matrix_with_any_syntax(text, insertions):
     use_matrix(" ".join(words))
 
 
+@pytest.fixture(scope="module")
+def reports():
+    """What --env reads of the release's report, and of one on a model with several kinds of layer."""
+    with redirect_stdout(io.StringIO()) as printed:
+        main(["doctor", "--env", str(ENVIRONMENT), "--model", "deepseek-v4-flash", "--memory", "1G", "--json"])
+    question = json.loads(printed.getvalue())["question"]
+    question["kinds"] = [kind | {"layers": kind["layers"][:1]} for kind in question["kinds"]]
+    released = {key: value for key, value in read("report.json").items() if key in ("version", *Recording.model_fields)}
+    return released, {"environment": {"gpu": released["environment"]["gpu"]}, "question": question}
+
+
 @seeded
-@given(
-    damaged(
-        {
-            key: value
-            for key, value in read("report.json").items()
-            if key in ("version", "environment", "question", "tuning", "vllm", "mla_dispatch")
-        }
-    )
-)
-def test_a_report_with_any_values(tmp_path, capfd, report):
-    (tmp_path / "report.json").write_text(json.dumps(report))
-    for form in ("--verbose", "--json"):
-        assert main(["doctor", "--env", str(tmp_path / "report.json"), form]) in (0, 1, 2)
+@given(st.data())
+def test_a_report_with_any_values(tmp_path, capfd, reports, data):
+    (tmp_path / "report.json").write_text(json.dumps(data.draw(st.one_of(map(damaged, reports)))))
+    for form in ([], ["--json"]):
+        assert main(["doctor", "--env", str(tmp_path / "report.json"), *form]) in (0, 1, 2)
     assert "".join(capfd.readouterr()).replace("\n", "").isprintable()

@@ -104,7 +104,7 @@ class Verdict(Record):
 class Environment(Record):
     version: int = ENVIRONMENT_VERSION
     gpu: Gpu | None = None  # the plan's own device; None for the CPU
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = Field(default=(), max_length=1024)
     toolchain: Toolchain = Toolchain()
     libraries: tuple[Library, ...] = ()
     packages: dict[str, str] = {}  # the versions of those of PINNING_PACKAGES that are installed

@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def distributions(pattern: str, sites: list[str]) -> list[tuple[str, str]]:
     for site in sites:
         for path in sorted(Path(site).glob("*-info")):
             name = path.stem.partition("-")[0].lower()
-            if re.fullmatch(pattern, name) and (version := importlib.metadata.PathDistribution(path).version):
-                found.append((name.replace("_", "-"), version))
+            with suppress(OSError, ValueError, KeyError, TypeError):  # what an interrupted install left behind
+                if re.fullmatch(pattern, name) and (version := importlib.metadata.PathDistribution(path).version):
+                    found.append((name.replace("_", "-"), version))
     return found

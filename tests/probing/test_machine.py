@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
+from mla_dispatch.matrix.names import BACKENDS
 from mla_dispatch.probing import compilers, gpu, machine
 from mla_dispatch.probing.cards import parse_architecture, suppose
 from mla_dispatch.probing.driver import Driver, read_driver
@@ -250,3 +251,11 @@ def test_nvrtc_12_8_is_enough(monkeypatch):
     for minor, status in ((8, "ok"), (6, "unsupported")):
         monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda minor=minor: (0, 12, minor))
         assert md.probe("cpu").copies("cuda")[0].status == status
+
+
+def test_damaged_metadata_does_not_stop_the_probe(monkeypatch, tmp_path):
+    for name in ("sglang-1.0.1", "vllm-0.35.0"):
+        (tmp_path / f"{name}.dist-info").mkdir()
+    (tmp_path / "vllm-0.35.0.dist-info/METADATA").write_bytes(b"\xff")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert machine.probe_without(torch.device("cpu"), frozenset(BACKENDS)).packages == {}

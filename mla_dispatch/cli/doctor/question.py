@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from mla_dispatch.cli.arguments import DEFAULT_MODEL, config_source
 from mla_dispatch.errors import ConfigError, printable
 from mla_dispatch.facts import Scales
 from mla_dispatch.matrix.options import Options
 from mla_dispatch.model_config import heads_per_rank
-from mla_dispatch.probing.environment import Record
+from mla_dispatch.model_config.values import MOST_LAYERS
+from mla_dispatch.probing.environment import Count, Record
 from mla_dispatch.problem import CacheTraits, PlanOptions
 from mla_dispatch.runtime.planner import Request
 from mla_dispatch.spec import ModelSpec, layer_kinds
@@ -37,9 +38,9 @@ class Kind(Record):
 
 class Question(Record, PlanOptions):  # type: ignore[misc]  # mypy does not see that Record is frozen too
     model: str
-    tp: PositiveInt = 1
+    tp: Count = 1
     spec: ModelSpec  # the config's file may not exist where a report is read
-    kinds: tuple[Kind, ...] = ()  # every kind of layer in the model; older reports have none
+    kinds: tuple[Kind, ...] = Field(default=(), max_length=MOST_LAYERS)  # all of the model's; older reports have none
     layer: int | None = None  # the only one that is asked about
     kv_cache_dtype: str = str(Request.kv_cache_dtype)
     index_cache_dtype: str = str(Request.index_cache_dtype)

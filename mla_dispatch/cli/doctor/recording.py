@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
@@ -11,13 +12,15 @@ from mla_dispatch.probing.environment import Environment, Record, require_versio
 
 REPORT_VERSION = 1
 
+Bands = Annotated[list[tuple[PositiveInt | None, str]], Field(max_length=1024)]
+
 
 class Recording(Record):
     """A bare environment has none of the rest."""
 
     environment: Environment
     question: Question | None = None
-    tuning: dict[str, list[tuple[PositiveInt | None, str]]] = Field(default_factory=dict)
+    tuning: dict[str, Bands] = Field(default_factory=dict)
     vllm: str | None = None
     sglang: str | None = None
     mla_dispatch: str | None = None
