@@ -1,4 +1,4 @@
-"""Runs the DeepSeek-V3.2 and GLM-5 models of transformers on mla-dispatch. See docs/transformers.md."""
+"""Runs the sparse MLA models of transformers on mla-dispatch. See docs/transformers.md."""
 
 from mla_dispatch.integrations.transformers.patching import patch, unpatch
 

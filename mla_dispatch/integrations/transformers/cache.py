@@ -4,7 +4,7 @@ Each sequence owns a run of pages, the same run in every layer, so one block tab
 all. Padding is not stored: a sequence's tokens lie side by side, and the ledger says which columns they came from.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +15,8 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 import mla_dispatch as md
 from mla_dispatch.errors import InputError
 
+REWIND = 64  # how many tokens can be taken back from a layer that keeps only its latest ones
+
 
 class Ledger:
     """What the layers of one cache hold. Lives on the host."""
@@ -24,7 +26,8 @@ class Ledger:
 
     def clear(self) -> None:
         self.record(np.zeros((0, 0), dtype=bool))
-        self.pages_each = 0
+        self.capacity = 0  # tokens of each sequence
+        self.furthest = self.lengths  # that each has ever been, counting cropped tokens and failed passes
 
     def record(self, stored: np.ndarray, lengths: np.ndarray | None = None) -> None:
         self.stored = stored  # bool [sequences, columns]: False is padding
@@ -35,31 +38,24 @@ class Ledger:
         return self.stored.shape[1]
 
 
-class PagedLayer(CacheLayerMixin):
-    """`kv` and `index` are [sequences, pages, page_size, row]. Only the first layer of a cache edits the ledger."""
+class Pages:
+    """A pool, whose `kv` and `index` are [sequences, pages, page_size, row]."""
 
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    kv: Tensor | None
-    index: Tensor | None
-    _pool: md.Cache | None
-
-    def __init__(self, ledger: Ledger, first: bool) -> None:
-        super().__init__()
-        self.ledger = ledger
-        self._first = first
-        self._layout: tuple[str, str, int] | None = None
-        self._hold(None, None)
+    def __init__(self) -> None:
+        self.kv: Tensor | None = None
+        self.index: Tensor | None = None
+        self._layout: tuple[object, ...] = ()
+        self._stride = 0  # of a page, which a format may pad
+        self._pool: md.Cache | None = None
 
     def reserve(self, plan: md.Plan, sequences: int, pages_each: int, with_index: bool) -> md.Cache:
-        """This layer's pages as `plan` takes them, grown to `pages_each` for every sequence."""
-        kv = self.kv
-        if kv is not None and self._layout != (plan.cache_format, plan.index_format, plan.page_size):
+        """The pages as `plan` takes them, grown to `pages_each` for every sequence."""
+        kv, layout = self.kv, (plan.cache_format, plan.index_format, plan.page_size)
+        if kv is not None and self._layout != layout:
             raise InputError("past_key_values was filled under other options of patch; start a new cache")
-        if kv is None or kv.shape[:2] != (sequences, pages_each) or kv.device != plan.device:
+        if kv is None or (*kv.shape[:2], kv.stride(1), kv.device) != (sequences, pages_each, self._stride, plan.device):
             self._resize(plan, sequences, pages_each, with_index)
+            self._layout = layout
         if self._pool is None:
             parts = [None if part is None else part.flatten(0, 1) for part in (self.kv, self.index)]
             self._pool = plan.wrap_cache(parts[0], parts[1], scales="pow2")
@@ -73,21 +69,56 @@ class PagedLayer(CacheLayerMixin):
             if old is not None and new is not None:
                 kept = min(old.shape[1], pages_each)
                 new[:, :kept] = old[:, :kept]
-        self._layout = plan.cache_format, plan.index_format, plan.page_size
-        self._hold(kv, index, pool)
+        assert kv is not None
+        self.kv, self.index, self._pool, self._stride = kv, index, pool, kv.stride(1)
 
-    def _hold(self, kv: Tensor | None, index: Tensor | None, pool: md.Cache | None = None) -> None:
-        self.kv, self.index, self._pool = kv, index, pool
-        self.is_initialized = kv is not None
+    def regroup(self, pick: Callable[[Tensor], Tensor]) -> None:
+        self.kv, self.index = (None if part is None else pick(part) for part in (self.kv, self.index))
+        self._pool = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy wraps its own tensors."""
+        return {**vars(self), "_pool": None}
+
+
+class PagedLayer(CacheLayerMixin):
+    """Only the first of a cache's paged layers edits the ledger."""
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, ledger: Ledger, first: bool) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self._first = first
+        self._empty()
+
+    @property
+    def kv(self) -> Tensor | None:
+        return self.pages.kv
+
+    @property
+    def index(self) -> Tensor | None:
+        return self.pages.index
+
+    def _empty(self) -> None:
+        self.pages, self.window = Pages(), Pages()
+        self.ungrouped: dict[str, Tensor] = {}  # [sequences, tokens, width]: the latest inputs of each pooling
+        self.is_initialized = False
 
     def _regroup(self, pick: Callable[[Tensor], Tensor]) -> None:
-        if self.kv is None:
+        if not self.is_initialized:
             return
         if self._first:
-            rows = pick(torch.arange(len(self.ledger.stored))).numpy()
-            self.ledger.record(self.ledger.stored[rows], self.ledger.lengths[rows])
+            ledger = self.ledger
+            rows = pick(torch.arange(len(ledger.stored))).numpy()
+            ledger.record(ledger.stored[rows], ledger.lengths[rows])
+            ledger.furthest = ledger.furthest[rows]
         with torch.inference_mode(False):
-            self._hold(pick(self.kv), None if self.index is None else pick(self.index))
+            self.pages.regroup(pick)
+            self.window.regroup(pick)
+            self.ungrouped = {name: pick(states) for name, states in self.ungrouped.items()}
 
     def batch_select_indices(self, indices: Any) -> None:
         rows = torch.as_tensor(indices)
@@ -106,11 +137,7 @@ class PagedLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.ledger.clear()
-        self._hold(None, None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy wraps its own tensors."""
-        return {**vars(self), "_pool": None}
+        self._empty()
 
     def get_seq_length(self) -> int:
         return self.ledger.columns
@@ -127,7 +154,7 @@ class PagedLayer(CacheLayerMixin):
     lazy_initialization = update
 
 
-def adopt(cache: Any, num_layers: int) -> Ledger:
+def adopt(cache: Any, config: Any, paged: Collection[int]) -> Ledger:
     """The cache's ledger. An empty DynamicCache is given paged layers in place, so its owner sees it fill."""
     if not isinstance(cache, DynamicCache) or cache.offloading:
         kind = f"{'an offloading ' * getattr(cache, 'offloading', False)}{type(cache).__name__}"
@@ -135,15 +162,18 @@ def adopt(cache: Any, num_layers: int) -> Ledger:
             f"a patched model keeps its pages in a plain DynamicCache, got {kind}; "
             "leave past_key_values and cache_implementation unset"
         )
+    first, count = min(paged), config.num_hidden_layers
     if cache.get_seq_length():
-        if not isinstance(cache.layers[0], PagedLayer):
+        if len(cache.layers) < count:
+            raise InputError(f"past_key_values has {len(cache.layers)} layers, and the model has {count}")
+        if not isinstance(cache.layers[first], PagedLayer):
             raise InputError(
                 "past_key_values holds the expanded keys of a model that is not patched; start a new cache"
             )
-        if len(cache.layers) < num_layers:
-            raise InputError(f"past_key_values has {len(cache.layers)} layers, and the model has {num_layers}")
-        return cache.layers[0].ledger
-    ledger = Ledger()
-    cache.layers = [PagedLayer(ledger, first=number == 0) for number in range(num_layers)]
+        return cache.layers[first].ledger
+    ledger, stock = Ledger(), cache.layers
+    if len(paged) < count and len(stock) < count:  # the linear layers keep their own state
+        stock = DynamicCache(config=config).layers
+    cache.layers = [PagedLayer(ledger, n == first) if n in paged else stock[n] for n in range(count)]
     cache.layer_class_to_replicate = None
     return ledger

@@ -8,21 +8,29 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from mla_dispatch.errors import CaptureError, InputError
+from mla_dispatch.inputs.staging import send
 from mla_dispatch.integrations.transformers.cache import Ledger, adopt
+from mla_dispatch.integrations.transformers.families import CACHE_NAMES, V4, Family, parameters
 from mla_dispatch.integrations.transformers.plans import Plans
 from mla_dispatch.integrations.transformers.step import Step
+from mla_dispatch.integrations.transformers.survey import survey
 
-POSITIONAL = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "use_cache")
-LAYER_TYPE = "deepseek_sparse_attention"
+SPARSE_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # renamed in 5.18
+PACKED = (
+    "{} packs several sequences into a row, which a patched model cannot keep apart; "
+    "give each a row of its own, with an attention_mask"
+)
 
 
 class BeginStep:
-    def __init__(self, plans: Plans) -> None:
+    def __init__(self, family: Family, plans: Plans) -> None:
+        self._family = family
         self._plans = plans
+        self._names = parameters(family.stock("Model"))
 
     @torch.compiler.disable
     def __call__(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = dict(zip(POSITIONAL, args, strict=False), **kwargs)
+        call = dict(zip(self._names, args, strict=False), **kwargs)
         config = decoder.config
         _require_inference(decoder, call)
         inputs = call.get("input_ids") if call.get("inputs_embeds") is None else call["inputs_embeds"]
@@ -35,20 +43,31 @@ class BeginStep:
                 "a patched model places its tokens on the host, which a graph cannot replay; run it eagerly"
             )
 
-        cache, use_cache = call.get("past_key_values"), call.get("use_cache")
+        layers = survey(decoder, self._family)
+        given = [cache for name in CACHE_NAMES if (cache := call.pop(name, None)) is not None]
+        cache, use_cache = given[-1] if given else None, call.get("use_cache")
         if cache is None and (config.use_cache if use_cache is None else use_cache):
-            cache = call["past_key_values"] = DynamicCache()
-        ledger = Ledger() if cache is None else adopt(cache, config.num_hidden_layers)
+            cache = DynamicCache()
+        call[next(name for name in CACHE_NAMES if name in self._names)] = cache
+        ledger = Ledger() if cache is None else adopt(cache, config, layers)
         mask = call.get("attention_mask")
         if cache is None and mask is None:
             _refuse_packing(call.get("position_ids"))
-        call["attention_mask"] = {LAYER_TYPE: Step(self._plans, ledger, _new_tokens(ledger, mask, *inputs.shape[:2]))}
+        step = Step(self._plans, layers, cache, ledger, _new_tokens(ledger, mask, *inputs.shape[:2]))
+
+        masks: dict[str, Any] = dict.fromkeys((*SPARSE_TYPES, *(config.layer_types or ())), step)
+        if "linear_attention" in masks:
+            padded = step.padded and inputs.shape[1] > 1
+            masks["linear_attention"] = send(step.new, torch.int32, inputs.device).bool() if padded else None
+        if self._family == V4 and mask is not None and call.get("position_ids") is None:
+            call["position_ids"] = send(step.positions(), torch.int64, inputs.device)  # as its entries count them
+        call["attention_mask"] = masks
         return (), call
 
 
 @torch.compiler.disable
 def finish_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    kwargs["attention_mask"][LAYER_TYPE].finish()
+    kwargs["attention_mask"][SPARSE_TYPES[0]].finish()
 
 
 def _require_inference(decoder: Any, call: dict[str, Any]) -> None:
@@ -58,15 +77,14 @@ def _require_inference(decoder: Any, call: dict[str, Any]) -> None:
         raise InputError("a patched model never forms attention weights; unpatch(model) to use output_attentions")
     if call.get("is_causal", vars(decoder.config).get("is_causal")) is False:
         raise InputError("a patched model attends causally; unpatch(model) to use is_causal=False")
+    if call.get("cu_seq_lens_q") is not None:
+        raise InputError(PACKED.format("cu_seq_lens_q"))
 
 
 def _refuse_packing(position_ids: Tensor | None) -> None:
     """Without a mask or a cache, transformers takes a jump in positions as the start of another sequence."""
     if position_ids is not None and bool((position_ids.diff() != 1).any()):
-        raise InputError(
-            "position_ids packs several sequences into a row, which a patched model cannot keep apart; "
-            "give each a row of its own, with an attention_mask"
-        )
+        raise InputError(PACKED.format("position_ids"))
 
 
 def _new_tokens(ledger: Ledger, mask: object, sequences: int, columns: int) -> np.ndarray:

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from mla_dispatch.errors import ConfigError
+from mla_dispatch.integrations.transformers.families import OLDEST, Family, family_of, require_known_release
 from mla_dispatch.integrations.transformers.plans import Plans
-from mla_dispatch.spec import ModelSpec
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,25 +28,27 @@ def patch(
     Prompts pass through attention `max_tokens` at a time. With `cuda_graphs`, decode steps replay each layer's
     projections from a graph. `options` go to `mla_dispatch.plan`.
     """
-    decoder = _decoder_of(model)
-    from mla_dispatch.integrations.transformers import attention, hooks
+    decoder, family = _decoder_of(model)
+    require_known_release(family, _transformers().__version__)
+    from mla_dispatch.integrations.transformers import attention, hooks, survey
 
-    modules = [layer.self_attn for layer in decoder.layers]
-    for module in modules:
-        attention.require_supported(module)
+    layers = survey.survey(decoder, family)
+    for number, layer in layers.items():
+        if survey.rewired(layer.module):  # it would go on calling the stock forward
+            raise ConfigError(f"layer {number}'s attention has a forward of its own; remove it, or use a forward hook")
     if max_context is None:
         max_context = decoder.config.max_position_embeddings
-    options = {**options, "kv_cache_dtype": kv_cache_dtype, "max_tokens": max_tokens}
-    plans = Plans(_spec_of(modules[0]), max_context, options)
+    plans = Plans(max_context, {**options, "kv_cache_dtype": kv_cache_dtype, "max_tokens": max_tokens})
     # Planning comes first, so that a bad option leaves the model as it was.
-    devices = {next(module.parameters()).device for module in modules} - {torch.device("meta")}
+    devices = {next(layer.module.parameters()).device for layer in layers.values()} - {torch.device("meta")}
     for device in devices or {torch.device("cpu")}:
-        plans.on(device)
+        for layer in layers.values():
+            plans.on(device, layer.spec)
 
     unpatch(model)
-    for module in modules:
-        attention.install(module, cuda_graphs)
-    before = decoder.register_forward_pre_hook(hooks.BeginStep(plans), with_kwargs=True)
+    for layer in layers.values():
+        attention.install(layer.module, family, cuda_graphs)
+    before = decoder.register_forward_pre_hook(hooks.BeginStep(family, plans), with_kwargs=True)
     after = decoder.register_forward_hook(hooks.finish_step, with_kwargs=True)
     setattr(decoder, HOOKS, (before, after))
     return model
@@ -54,7 +56,7 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Restores stock attention and returns `model`. A model that is not patched is left alone."""
-    decoder = _decoder_of(model)
+    decoder, _ = _decoder_of(model)
     from mla_dispatch.integrations.transformers import attention
 
     for handle in vars(decoder).pop(HOOKS, ()):
@@ -64,32 +66,24 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def _decoder_of(model: object) -> Any:
-    """The stack of layers, under any head or wrapper."""
+def _transformers() -> Any:
     try:
-        from transformers import DeepseekV32Model, GlmMoeDsaModel
+        import transformers
     except ImportError as error:
         raise ConfigError(
-            f"patch needs transformers 5.17 ({error}); run pip install 'mla-dispatch[transformers]'"
+            f"patch needs transformers {OLDEST} or newer ({error}); run pip install 'transformers>={OLDEST}'"
         ) from error
+    return transformers
+
+
+def _decoder_of(model: object) -> tuple[Any, Family]:
+    """The stack of layers, under any head or wrapper."""
+    _transformers()
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = [module for module in modules if isinstance(module, DeepseekV32Model | GlmMoeDsaModel)]
+    found = [(module, family) for module in modules if hasattr(module, "layers") and (family := family_of(module))]
     if len(found) != 1:
         raise ConfigError(
-            f"model must be one DeepseekV32 or GlmMoeDsa model of transformers, got {type(model).__name__}; "
-            "other architectures, and classes loaded with trust_remote_code, are not supported"
+            f"model must be one DeepseekV4, Glm5Next, HYV4, DeepseekV32 or GlmMoeDsa model of transformers, got "
+            f"{type(model).__name__}; other architectures, and classes loaded with trust_remote_code, are not supported"
         )
     return found[0]
-
-
-def _spec_of(module: Any) -> ModelSpec:
-    config = module.config
-    return ModelSpec(
-        num_heads=module.num_heads,
-        index_heads=config.index_n_heads,
-        topk=config.index_topk,
-        softmax_scale=module.scaling,
-        kv_lora_rank=module.kv_lora_rank,
-        rope_dim=module.qk_rope_head_dim,
-        index_dim=config.index_head_dim,
-    )

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 import mla_dispatch as md
 from mla_dispatch.integrations.transformers import patch
 from tests.integrations.transformers.models import (
-    FAMILIES,
+    CACHE,
     TOLERANCE,
     build,
     continuation,
@@ -36,13 +36,42 @@ def pair(family, device):
     ],
     ids=["greedy", "beams", "no-cache", "chunked"],
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
 def test_generate(family, options, device):
     batch = left_padded([11, 3], device)
     assert torch.equal(*(model.generate(**batch, max_new_tokens=6, **options) for model in pair(family, device)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["hy4", "glm-flash", "v4"])
+def test_beams_follow_their_own_tokens(family, device):
+    """Stock's DeepSeek-V4 does not reorder its compressors' state before 5.26, so it scores the finished beams."""
+    stock, model = pair(family, device)
+    options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0, "suppress_tokens": [0]}
+    output = model.generate(
+        prompts(1, 13, device), max_new_tokens=8, return_dict_in_generate=True, output_scores=True, **options
+    )
+    tokens = output.sequences
+    expected = stock(tokens[:, :-1]).logits[:, 12:].log_softmax(-1).gather(2, tokens[:, 13:, None]).sum((1, 2))
+    assert torch.allclose(output.sequences_scores, expected, atol=0.1)
+
+
+def test_a_window_takes_back_a_few_tokens_and_refuses_many(device):
+    model, tokens = (
+        patch(build("v4", device, index_topk=64), "fp8", max_tokens=32, page_size=8),
+        prompts(2, 200, device),
+    )
+    output = model(tokens)
+    cache = output[CACHE]
+    assert cache.layers[0].window.kv.shape[1] == 10
+    cache.crop(-64)
+    cache.batch_select_indices([1])
+    assert errors(continuation(model, cache, tokens[1:, 136:139]), output.logits[1, 136:139]).max() < TOLERANCE["bf16"]
+    cache.crop(-4)
+    with pytest.raises(md.MLADispatchError, match="more than 64 tokens were cropped"):
+        continuation(model, cache, tokens[1:, 135:136])
+
+
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
 def test_sampling_draws_from_the_stock_distribution(family, device):
     stock, model = pair(family, device)
     options = {"do_sample": True, "num_return_sequences": 2, "return_dict_in_generate": True, "output_logits": True}

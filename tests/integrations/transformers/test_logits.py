@@ -5,68 +5,107 @@ therefore compared by overlap, and the logits with stock attending to our select
 """
 
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
-import mla_dispatch as md
 from mla_dispatch.integrations.transformers import patch, unpatch
-from tests.integrations.transformers.models import FAMILIES, TOLERANCE, build, errors, left_padded, prompts
+from tests.integrations.transformers.models import (
+    CACHE,
+    FAMILIES,
+    TOLERANCE,
+    attention_layers,
+    build,
+    decode,
+    errors,
+    indexers,
+    left_padded,
+    prompts,
+)
 
 
-def run_on_our_selection(model, tokens, monkeypatch, kv_cache_dtype, **options):
-    """Our logits, stock's on our selection, and the share of stock's own picks that we made too. One sequence."""
-    picks, select, length = {}, md.Plan.select, tokens.shape[1]
-
-    def recording(plan, cache, *arguments, **keywords):
-        slots = select(plan, cache, *arguments, **keywords)
-        picks.setdefault(id(cache), []).append(slots.clone())
-        return slots
-
-    monkeypatch.setattr(md.Plan, "select", recording)
-    found = patch(model, kv_cache_dtype, **options)(tokens).logits
-    unpatch(model)
-    layers, overlaps = iter(picks.values()), []
-
-    def substitute(indexer, inputs, theirs):
-        ours = torch.cat(next(layers)).long()
-        topk = ours.shape[1]
-        assert (ours >= 0).sum(1).tolist() == [min(topk, seen + 1) for seen in range(length)]
-        chosen = torch.zeros(length, length, dtype=torch.bool, device=ours.device).scatter_(1, ours.clamp(min=0), True)
-        overlaps.append(chosen.gather(1, theirs[0].long())[2 * topk :].float().mean().item())
-        return ours.clamp(min=0)[None]  # a row with -1 is short, so it holds position 0 anyway
-
-    for layer in model.model.layers:
-        if layer.self_attn.indexer is not None:
-            layer.self_attn.indexer.register_forward_hook(substitute)
-    return found, model(tokens).logits, min(overlaps)
+def record_picks(model, work):
+    """What `work` returns, and the picks of every call of an indexer."""
+    picks = []
+    with ExitStack() as hooks:
+        for indexer in indexers(model):
+            hooks.enter_context(indexer.register_forward_hook(lambda _, args, output: picks.append(output)))
+        return work(model), picks
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["bf16", "fp8"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_context_far_above_topk(family, kv_cache_dtype, device, monkeypatch):
-    model, tokens = build(family, device), prompts(1, 260, device)
-    found, expected, overlap = run_on_our_selection(model, tokens, monkeypatch, kv_cache_dtype, max_tokens=100)
+def against_stock(stock, tokens, steps, kv_cache_dtype, **options):
+    """Our logits, stock's on our picks, and the share of stock's own picks that we made too."""
+    model = patch(copy.deepcopy(stock), kv_cache_dtype, deterministic=True, **options)
+    hooked, picks = record_picks(model, lambda model: decode(model, tokens, steps))
+    shared, total = [], []
+
+    def substitute(indexer, args, theirs):
+        ours = picks.pop(0)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert torch.equal((ours >= 0).sum(-1), (theirs >= 0).sum(-1))
+        if theirs.shape[-1] and (theirs[:, -1] >= 0).sum(-1).min() >= indexer.index_topk:
+            shared.extend(torch.isin(*rows).sum() for rows in zip(theirs[:, -1], ours[:, -1], strict=True))
+            total.append(theirs[:, -1].numel())
+        return ours
+
+    with ExitStack() as hooks:
+        for indexer in indexers(stock):
+            hooks.enter_context(indexer.register_forward_hook(substitute))
+        expected = decode(stock, tokens, steps)
+    assert errors(decode(model, tokens, steps), hooked).median() < TOLERANCE["bf16"] / 10  # as without hooks
+    return hooked, expected, sum(shared) / sum(total)
+
+
+@pytest.mark.parametrize(
+    ("family", "kv_cache_dtype"), [*((family, "bf16") for family in FAMILIES), ("glm-flash", "fp8"), ("v4", "fp8")]
+)
+def test_prefill_and_decode_far_above_topk(family, kv_cache_dtype, device):
+    stock, tokens, steps = build(family, device), prompts(1, 150, device), 28
+    found, expected, overlap = against_stock(stock, tokens, steps, kv_cache_dtype, max_tokens=50, page_size=16)
     assert overlap > 0.94
     assert errors(found, expected).max() < TOLERANCE[kv_cache_dtype]
-    # The selection must matter, or the comparison above says nothing about it.
-    dense = build(family, device, index_topk=512)(tokens).logits
-    assert errors(dense, expected)[:, 64:].median() > 3 * TOLERANCE["fp8"]
+    if kv_cache_dtype == "fp8":
+        return
+    # Each rule must matter, or the comparison above says nothing about it.
+    controls = [build(family, device, index_topk=512)]
+    if family == "v4":
+        controls.append(build(family, device, sliding_window=13))
+    if family in ("v4", "hy4"):
+        controls.append(copy.deepcopy(stock))
+        for module in attention_layers(controls[-1]):
+            module.sinks.fill_(-30)
+    for control in controls:
+        assert errors(control(tokens).logits, expected)[:, -steps:].median() > 3 * TOLERANCE["bf16"]
+
+
+RELEASED = {
+    "deepseek": {"num_attention_heads": 128, "num_key_value_heads": 128, "index_n_heads": 64},
+    "glm": {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32},
+    "hy4": {"num_attention_heads": 64, "index_n_heads": 16},
+    "glm-flash": {"num_attention_heads": 64, "num_key_value_heads": 64, "index_n_heads": 32},
+    "v4": {
+        "num_attention_heads": 64,
+        "index_n_heads": 64,
+        "index_topk": 512,
+        "sliding_window": 128,
+        "compress_rates": None,
+    },
+}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "heads", "index_heads"), [("deepseek", 128, 64), ("glm", 64, 32)])
-def test_released_head_counts_and_topk(family, heads, index_heads, device, monkeypatch):
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, "index_n_heads": index_heads}
-    model = build(family, device, index_topk=2048, max_position_embeddings=8192, **sizes)
-    found, expected, overlap = run_on_our_selection(model, prompts(1, 4400, device), monkeypatch, "fp8")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_released_head_counts_and_topk(family, device):
+    stock = build(family, device, **{"index_topk": 2048, "max_position_embeddings": 8192} | RELEASED[family])
+    found, expected, overlap = against_stock(stock, prompts(1, 2700, device), 24, "fp8")
     assert overlap > 0.97
     assert errors(found, expected).max() < TOLERANCE["fp8"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
 def test_padding_anywhere(family, device):
     model, tokens = build(family, device), prompts(5, 24, device)
     mask = torch.ones_like(tokens)
@@ -90,24 +129,33 @@ def test_a_padded_batch_decodes_as_its_sequences_do_alone(family, device):
         assert errors(torch.stack(output.logits)[:, row], alone).median() < TOLERANCE["bf16"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_models(dtype, device):
-    tokens = prompts(2, 24, device)
-    expected = build("glm", device)(tokens).logits
-    model = build("glm", device, dtype)
+@pytest.mark.parametrize(("family", "dtype"), [("glm", torch.float16), *((name, torch.bfloat16) for name in FAMILIES)])
+def test_half_precision_models(family, dtype, device, tmp_path):
+    stock, tokens = build(family, device), prompts(2, 24, device)
+    expected = stock(tokens).logits
+    stock.save_pretrained(tmp_path)
+    model = type(stock).from_pretrained(tmp_path, dtype=dtype).to(device)  # which keeps some weights in fp32
+    if family == "v4" and CACHE == "past_key_values":  # stock cannot run that mixture there
+        model = model.to(dtype)
     stock_error = errors(model(tokens).logits, expected).max()
     found = patch(model, "bf16")(tokens).logits
-    assert found.dtype == dtype
+    assert found.dtype == unpatch(model)(tokens).logits.dtype
     assert errors(found, expected).max() < stock_error + TOLERANCE["bf16"]
 
 
-def test_autocast(device):
-    model, tokens = build("deepseek", device), prompts(2, 24, device)
+@pytest.mark.parametrize("family", ["deepseek", "hy4", "v4"])
+def test_autocast(family, device):
+    model, tokens = build(family, device), prompts(2, 24, device)
     expected = model(tokens).logits
     with torch.autocast(device.type, torch.bfloat16):
         stock_error = errors(model(tokens).logits, expected).max()
         found = patch(model, "bf16")(tokens).logits
-    assert errors(found, expected).max() < stock_error + TOLERANCE["bf16"]
+        assert errors(found, expected).max() < stock_error + TOLERANCE["bf16"]
+        for module in attention_layers(model):
+            (module.kv_proj if family == "v4" else module.kv_b_proj).weight.data.neg_()
+    with torch.autocast(device.type, torch.bfloat16):
+        found = model(tokens).logits
+    assert errors(found, unpatch(model)(tokens).logits).median() < stock_error + TOLERANCE["bf16"]
 
 
 def test_other_ways_to_call(device):
@@ -152,10 +200,25 @@ def test_fp8_kv_b_proj(block, scale_format, device):
         weight.copy_(linear.weight.float() * spread)
     assert errors(patch(model, "bf16")(tokens).logits, stock(tokens).logits).max() < TOLERANCE["bf16"]
 
+    for each in (model, stock):  # a write through .data leaves the weight's version alone
+        weight = each.model.layers[-1].self_attn.kv_b_proj.weight
+        weight.data.copy_(-weight.float())
+    assert errors(model(tokens).logits, stock(tokens).logits).max() < TOLERANCE["bf16"]
+
 
 class Adapted(torch.nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs + inputs.roll(1, -1) / 2)
+
+
+def test_attributes_changed_after_patching(device):
+    stock, tokens = build("glm", device, index_topk=8), prompts(1, 24, device)
+    model = patch(copy.deepcopy(stock), "bf16")
+    for each in (stock, model):
+        attention_layers(each)[1].scaling *= 2
+        for indexer in indexers(each):
+            indexer.index_topk = 32
+    assert errors(model(tokens).logits, stock(tokens).logits).max() < TOLERANCE["bf16"]
 
 
 def test_weights_changed_or_adapted_after_patching(device):

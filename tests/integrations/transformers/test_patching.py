@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -10,7 +11,15 @@ import transformers
 
 import mla_dispatch as md
 from mla_dispatch.integrations.transformers import patch, unpatch
-from tests.integrations.transformers.models import FAMILIES, TOLERANCE, build, errors, left_padded, prompts
+from tests.integrations.transformers.models import (
+    FAMILIES,
+    TOLERANCE,
+    attention_layers,
+    build,
+    errors,
+    left_padded,
+    prompts,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -18,7 +27,7 @@ def test_unpatch_restores_the_model_exactly(family, device):
     model, tokens = build(family, device), prompts(1, 12, device)
     expected, described = model(tokens).logits, repr(model)
     assert patch(patch(model, "bf16"), "fp8") is model
-    assert model(tokens).past_key_values.layers[0].kv.dtype == torch.uint8
+    assert model(tokens).past_key_values.layers[1].kv.dtype == torch.uint8
     assert torch.equal(unpatch(unpatch(model))(tokens).logits, expected)
     assert repr(model) == described
 
@@ -41,6 +50,30 @@ def test_a_copy_is_patched_on_its_own_and_may_move(device):
     assert errors(unpatch(twin)(tokens.to(device)).logits.cpu(), expected).max() < 1e-5
 
 
+def test_a_patched_layer_can_be_pickled(device):
+    module = attention_layers(patch(build("v4", device)))[0]
+    assert type(pickle.loads(pickle.dumps(module))) is type(module)
+
+
+@pytest.mark.parametrize("part", ["Model", "Attention", "Indexer"])
+def test_a_release_with_other_signatures_is_refused(part, device, monkeypatch):
+    model = build("deepseek", device)
+    stock = getattr(sys.modules[type(model).__module__], f"DeepseekV32{part}")
+    monkeypatch.setattr(stock, "forward", lambda self, hidden_states, memory=None, **kwargs: None)
+    with pytest.raises(md.MLADispatchError, match=rf"DeepseekV32{part}.forward takes \(hidden_states, memory\)"):
+        patch(model)
+
+
+def test_releases_outside_the_known_ones(device, monkeypatch):
+    model = build("deepseek", device)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.1")
+    with pytest.raises(md.MLADispatchError, match=r"5\.16\.1 is older"):
+        patch(model)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.99.0.dev0")
+    with pytest.warns(UserWarning, match="compare the logits"):
+        patch(model)
+
+
 def test_deleting_the_model_frees_its_weights_at_once(device):
     model = patch(build("deepseek", device))
     model(prompts(1, 4, device))
@@ -50,12 +83,14 @@ def test_deleting_the_model_frees_its_weights_at_once(device):
     assert attention() is None
 
 
-def test_accelerate_offloading(device, tmp_path):
+@pytest.mark.parametrize("family", ["glm", "v4"])
+def test_accelerate_offloading(family, device, tmp_path):
     accelerate = pytest.importorskip("accelerate", reason="accelerate is not installed")
-    model, batch = build("glm", device), left_padded([9, 5], device)
+    model, batch = build(family, device), left_padded([9, 5 if family == "glm" else 9], device)
     expected = model.generate(**batch, max_new_tokens=3)
     places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], device.index or "cpu")
-    places |= {"model.layers.0": "disk", "model.layers.1": "cpu", "model.layers.2": "disk"}
+    places |= {"model.hc_head": places["lm_head"]} if family == "v4" else {}
+    places |= {"model.layers.0": "disk", "model.layers.1": "disk", "model.layers.2": "cpu"}
     accelerate.dispatch_model(model, places, offload_dir=tmp_path)
     for change in (patch, unpatch):
         assert torch.equal(change(model).generate(**batch, max_new_tokens=3), expected)
@@ -119,6 +154,7 @@ REFUSALS = {
     "stored under": lambda model, tokens: model(tokens, tokens.new_zeros(2, 12), None, model(tokens).past_key_values),
     "holds 2 sequences": lambda model, tokens: model(tokens[:1], past_key_values=model(tokens).past_key_values),
     "packs several": lambda model, tokens: model(tokens, position_ids=tokens * 0, use_cache=False),
+    "cu_seq_lens_q packs": lambda model, tokens: model(tokens[:1], cu_seq_lens_q=tokens.new_tensor([0, 2, 6])),
     "at least one": lambda model, tokens: model(tokens[:, :0]),
     "got StaticCache": lambda model, tokens: model(tokens, past_key_values=transformers.StaticCache(model.config, 9)),
     "expanded keys": with_stock_cache,

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from mla_dispatch.integrations.transformers import patch
-from tests.integrations.transformers.models import FAMILIES, build, errors, prompts
+from tests.integrations.transformers import models
+from tests.integrations.transformers.models import FAMILIES, attention_layers, build, errors, indexers, prompts
 
 pytestmark = pytest.mark.gpu
 
@@ -17,8 +18,7 @@ STEPS = 8
 
 @torch.no_grad()
 def decode(model, tokens):
-    cache = model(tokens[:, :-STEPS]).past_key_values
-    return torch.cat([model(token, past_key_values=cache).logits for token in tokens[:, -STEPS:].split(1, 1)], dim=1)
+    return models.decode(model, tokens, STEPS)[:, -STEPS:]
 
 
 def graphed_and_eager(family, device):
@@ -38,13 +38,13 @@ def test_replays_follow_batch_sizes_and_weights(family, device):
         tokens = prompts(sequences, 70, device)
         with count_replays() as replays, mode():
             found = decode(model, tokens)
-        assert replays.call_count >= (STEPS - 2) * len(model.model.layers)
+        assert replays.call_count >= (STEPS - 2) * len(attention_layers(model))
         assert errors(found, decode(eager, tokens)).max() < 1e-3
         for each in (model, eager):
-            first, last = each.model.layers[0].self_attn, each.model.layers[-1].self_attn
-            first.q_b_proj.weight.neg_()
+            attention_layers(each)[0].q_b_proj.weight.data.neg_()
             if sequences > 1:
-                last.indexer.wk.weight = torch.nn.Parameter(-last.indexer.wk.weight)
+                linear = next(part for part in indexers(each)[-1].children() if hasattr(part, "in_features"))
+                linear.weight = torch.nn.Parameter(-linear.weight)
     assert errors(decode(copy.deepcopy(model), tokens), decode(eager, tokens)).max() < 1e-3
 
 
