@@ -56,7 +56,8 @@ def clock() -> float:
 
 
 def cache_bytes(cache: transformers.Cache) -> int:
-    tensors = [value for layer in cache.layers for value in vars(layer).values() if isinstance(value, torch.Tensor)]
+    holders = [getattr(layer, "pages", layer) for layer in cache.layers]
+    tensors = [value for holder in holders for value in vars(holder).values() if isinstance(value, torch.Tensor)]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 

@@ -27,7 +27,7 @@ jobs:
       matrix:
         include:
           - {stages: demo lint packages, python: "3.11"}
-          - {stages: tests, python: "3.12"}
+          - {stages: tests transformers, python: "3.12"}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
