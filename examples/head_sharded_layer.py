@@ -37,7 +37,7 @@ def layer(device: torch.device, group: dist.ProcessGroup | None = None) -> torch
     table = torch.arange(pages, dtype=torch.int32, device=device)[None]
     batch = md.Batch.ragged(table, table.new_tensor([TOKENS]), [TOKENS])
 
-    plan.write(cache, random(TOKENS, 512), random(TOKENS, 64), random(TOKENS, 128), torch.arange(TOKENS, device=device))
+    plan.write(cache, random(TOKENS, 512), random(TOKENS, 64), random(TOKENS, 128), plan.new_slots(batch))
     slots = plan.select(cache, random(TOKENS, INDEX_HEADS, 128), random(TOKENS, INDEX_HEADS), batch)
     output = torch.einsum("thd,hdo->to", plan.attend(cache, q, slots).float(), output_weights.float())
     if group is not None:

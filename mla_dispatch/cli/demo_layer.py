@@ -1,52 +1,35 @@
-"""The demo's work: one attention layer on random inputs, used as an engine would, and held to the reference."""
+"""The demo's work: one attention layer on random inputs, used as an engine would."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mla_dispatch import reference
+from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.cli.demo_check import Check, Inputs, Pool, Results
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.runtime.plan import Plan
 
 TOKENS_CHECKED = 4  # of each step: the reference is far slower than the kernels
 
-
-class Inputs(NamedTuple):
-    """What a model computes for a step's new tokens, and the slots where they go."""
-
-    latent: Tensor
-    rope: Tensor
-    index_key: Tensor
-    index_q: Tensor
-    index_weights: Tensor
-    q: Tensor
-    slots: Tensor
-
-
-@dataclass
-class Errors:
-    """The worst seen so far."""
-
-    write: float = 0.0  # relative error of the cached rows, which is their quantization
-    select: float = 0.0  # share of the reference's picks that were missed
-    attend: float = 0.0  # relative error, on the dequantized cache
-    tokens: int = 0
+Step = Callable[[], Results]
 
 
 class Layer:
     def __init__(self, plan: Plan, requests: int) -> None:
+        spec = plan.spec
         self.plan = plan
-        self.errors = Errors()
         self._random = torch.Generator(plan.device).manual_seed(0)
-        pages = -(-plan.max_context // plan.page_size)
-        self._cache = plan.allocate_cache(requests * pages)
-        shuffled = torch.randperm(requests * pages, generator=self._random, device=plan.device)
-        self._table = shuffled.view(requests, pages).int()
         self._lengths = [0] * requests
+        self._pool = self._allocate(1 if spec.index_groups else spec.index_ratio, bool(spec.index_heads))
+        self._window = self._allocate(1, index=False) if spec.window and spec.topk else None
+        self._sink = self._normal(spec.num_heads).float() + 3 if spec.sinks else None
+        self._check = Check(plan, self._pool, self._window, self._sink)
+        self.errors = self._check.errors
 
     def prefill(self, prompts: Sequence[int]) -> float:
         """Caches the prompts, in ragged chunks. Returns the seconds that the kernels took."""
@@ -54,8 +37,8 @@ class Layer:
         seconds = 0.0
         for counts in _chunks(prompts, self.plan.max_tokens):
             inputs = self._advance(counts)
-            batch = Batch.ragged(self._table, self._seq_lens(), counts)
-            seconds += self._checked(self._stepper(inputs, batch), inputs, counts)
+            step = self._stepper(inputs, partial(Batch.ragged, seq_lens=self._seq_lens(), query_lens=counts))
+            seconds += self._checked(step, inputs, counts)
         return seconds
 
     def decode(self, steps: int) -> list[float]:
@@ -63,7 +46,7 @@ class Layer:
         counts = [1] * len(self._lengths)
         inputs = self._advance(counts)
         seq_lens = self._seq_lens()
-        step = self._stepper(inputs, Batch.decode(self._table, seq_lens))
+        step = self._stepper(inputs, partial(Batch.decode, seq_lens=seq_lens))
         step()
         if self.plan.cudagraph:
             step = _captured(step)
@@ -75,67 +58,67 @@ class Layer:
             seconds.append(self._checked(step, inputs, counts))
         return seconds
 
-    def _stepper(self, inputs: Inputs, batch: Batch) -> Callable[[], tuple[Tensor, Tensor]]:
-        plan, cache = self.plan, self._cache
+    def _allocate(self, ratio: int, index: bool) -> Pool:
+        plan = self.plan
+        pages = len(self._lengths) * ceil_div(plan.max_context, ratio * plan.page_size)
+        shuffled = torch.randperm(pages, generator=self._random, device=plan.device)
+        return Pool(plan.allocate_cache(pages, index=index), shuffled.view(len(self._lengths), -1).int(), ratio)
 
-        def step() -> tuple[Tensor, Tensor]:
-            plan.write(cache, inputs.latent, inputs.rope, inputs.index_key, inputs.slots)
-            picks = plan.select(cache, inputs.index_q, inputs.index_weights, batch)
-            return picks, plan.attend(cache, inputs.q, picks)
+    def _stepper(self, inputs: Inputs, batch_over: Callable[[Tensor], Batch]) -> Step:
+        plan, spec, cache, window = self.plan, self.plan.spec, self._pool.cache, self._window
+        batch, window_batch = batch_over(self._pool.table), batch_over((window or self._pool).table)
+        index_key = inputs.index_key if spec.index_heads else None
+
+        def step() -> Results:
+            plan.write(cache, *self._halves(inputs.row), index_key, plan.new_slots(batch))
+            options: dict[str, Any] = {"sink": self._sink} if spec.sinks else {}
+            if window:
+                plan.write(window.cache, *self._halves(inputs.window_row), None, plan.new_slots(window_batch, ratio=1))
+                options["window"] = window.cache, plan.recent(window_batch, spec.window)
+            picks, candidates = self._pick(inputs, batch)
+            return Results(picks, candidates, plan.attend(cache, inputs.q, picks, **options))
 
         return step
 
+    def _pick(self, inputs: Inputs, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        plan, spec, cache = self.plan, self.plan.spec, self._pool.cache
+        if not spec.index_heads:
+            return plan.recent(batch) if spec.topk else plan.recent(batch, spec.window), None
+        if not spec.candidate_blocks:
+            return plan.select(cache, inputs.index_q, inputs.index_weights, batch), None
+        # An earlier layer, with weights of its own, picks the candidates.
+        _, candidates = plan.select(cache, inputs.index_q, -inputs.index_weights, batch, return_candidates=True)
+        return plan.select(cache, inputs.index_q, inputs.index_weights, batch, candidates=candidates), candidates
+
+    def _halves(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[:, : self.plan.spec.kv_lora_rank], rows[:, self.plan.spec.kv_lora_rank :]
+
     def _advance(self, counts: Sequence[int]) -> Inputs:
         """Gives request r `counts[r]` new tokens."""
-        spec, device, tokens = self.plan.spec, self.plan.device, sum(counts)
-        slots = [
-            reference.slots_of(pages, torch.arange(length, length + count, device=device), self.plan.page_size)
-            for pages, length, count in zip(self._table, self._lengths, counts, strict=True)
-        ]
+        spec, tokens = self.plan.spec, sum(counts)
         self._lengths = [length + count for length, count in zip(self._lengths, counts, strict=True)]
-
-        def normal(*shape: int) -> Tensor:
-            return torch.randn((tokens, *shape), generator=self._random, device=device, dtype=torch.bfloat16)
-
         return Inputs(
-            latent=normal(spec.kv_lora_rank),
-            rope=normal(spec.rope_dim),
-            index_key=normal(spec.index_dim),
-            index_q=normal(spec.index_heads, spec.index_dim),
-            index_weights=normal(spec.index_heads).float(),
-            q=normal(spec.num_heads, spec.head_dim),
-            slots=torch.cat(slots),
+            row=self._normal(tokens, spec.head_dim),
+            window_row=self._normal(tokens, spec.head_dim),
+            index_key=self._normal(tokens, spec.index_dim),
+            index_q=self._normal(tokens, spec.index_heads, spec.index_dim),
+            index_weights=self._normal(tokens, spec.index_heads).float(),
+            q=self._normal(tokens, spec.num_heads, spec.head_dim),
         )
 
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random, device=self.plan.device, dtype=torch.bfloat16)
+
     def _seq_lens(self) -> Tensor:
-        return torch.tensor(self._lengths, dtype=torch.int32, device=self.plan.device)
+        return self.plan.upload(self._lengths)
 
-    def _checked(self, step: Callable[[], tuple[Tensor, Tensor]], inputs: Inputs, counts: list[int]) -> float:
-        (picks, out), seconds = _timed(step, self.plan.device)
+    def _checked(self, step: Step, inputs: Inputs, counts: list[int]) -> float:
+        results, seconds = _timed(step, self.plan.device)
         seen = reference.visible_lengths(self._lengths, counts)
-        for token in torch.linspace(0, len(seen) - 1, TOKENS_CHECKED).long().unique().tolist():
-            request, visible = seen[token]
-            self._compare(Inputs(*(tensor[token] for tensor in inputs)), request, visible, picks[token], out[token])
+        completing = [token for token, (_, length) in enumerate(seen) if length % self._pool.ratio == 0]
+        for token in {*torch.linspace(0, len(seen) - 1, TOKENS_CHECKED).long().tolist(), *completing[-1:]}:
+            self._check.compare(inputs, results, token, *seen[token])
         return seconds
-
-    def _compare(self, token: Inputs, request: int, visible: int, picks: Tensor, out: Tensor) -> None:
-        spec, errors, pages = self.plan.spec, self.errors, self._table[request]
-        kv, index = self._cache.kv, self._cache.index
-        assert kv is not None
-        assert index is not None
-        row = reference.read_kv(kv, token.slots[None], spec.kv_lora_rank, spec.rope_dim)[0]
-        errors.write = max(errors.write, reference.relative_error(row, torch.cat([token.latent, token.rope]).double()))
-
-        scores = reference.score_row(index, pages, visible, token.index_q, token.index_weights)
-        best = scores.topk(min(spec.topk, visible)).values
-        # Any position that ties with the last pick would do as well.
-        good = reference.slots_of(pages, (scores >= best[-1]).nonzero()[:, 0], self.plan.page_size)
-        wanted = max(len(best), int((picks >= 0).sum()))
-        errors.select = max(errors.select, 1 - int(torch.isin(good, picks.long()).sum()) / wanted)
-
-        expected, _ = reference.attend(kv, token.q[None], picks[None], spec.softmax_scale, spec.kv_lora_rank)
-        errors.attend = max(errors.attend, reference.relative_error(out, expected[0]))
-        errors.tokens += 1
 
 
 def _chunks(prompts: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -149,19 +132,19 @@ def _chunks(prompts: Sequence[int], budget: int) -> Iterator[list[int]]:
         yield counts
 
 
-def _captured(step: Callable[[], tuple[Tensor, Tensor]]) -> Callable[[], tuple[Tensor, Tensor]]:
+def _captured(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step()
 
-    def replay() -> tuple[Tensor, Tensor]:
+    def replay() -> Results:
         graph.replay()
         return results
 
     return replay
 
 
-def _timed(step: Callable[[], tuple[Tensor, Tensor]], device: torch.device) -> tuple[tuple[Tensor, Tensor], float]:
+def _timed(step: Step, device: torch.device) -> tuple[Results, float]:
     if device.type == "cpu":
         began = time.perf_counter()
         return step(), time.perf_counter() - began

@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 import pytest
 
@@ -19,6 +20,39 @@ def test_the_demo_prints_kernels_times_and_errors(capsys, options):
     assert "torch-scores" in output
     assert "ms for 450 tokens" in output
     assert verdicts(output) == {"write": "ok", "select": "ok", "attend": "ok"}
+
+
+@pytest.mark.parametrize(
+    ("model", "selecting", "kinds"),
+    [
+        ("deepseek-v4-flash", 1, 3),
+        ("deepseek-v4.1-flash", 2, 3),
+        ("glm-5.3-flash", 1, 1),
+        ("hy4", 1, 1),
+        ("longcat-2", 1, 1),
+    ],
+)
+def test_the_demo_runs_each_kind_of_layer(capsys, model, selecting, kinds):
+    assert main([*SMALL, "--requests", "1", "--context", "210", "--tp", "32", "--model", model]) == 0
+    passed = re.findall(r"^ (write|select|attend) .* ok *$", capsys.readouterr().out, re.MULTILINE)
+    assert Counter(passed) == {"write": kinds, "select": selecting, "attend": kinds}
+
+
+@pytest.mark.parametrize(
+    ("layer", "op", "fault"),
+    [
+        (0, "recent", lambda real: lambda plan, batch, n: real(plan, batch, n - 1)),
+        (3, "attend", lambda real: lambda *arguments, sink, window: real(*arguments, window=window)),
+        (3, "new_slots", lambda real: lambda plan, batch, ratio=64: real(plan, batch, ratio=ratio)),
+    ],
+    ids=["short-window", "no-sink", "misplaced-entries"],
+)
+def test_a_wrong_step_of_deepseek_v4_fails_the_demo(monkeypatch, layer, op, fault):
+    monkeypatch.setattr(Plan, op, fault(getattr(Plan, op)))
+    assert (
+        main([*SMALL, "--requests", "1", "--context", "140", "--model", "deepseek-v4-flash", "--layer", str(layer)])
+        == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,3 +78,10 @@ def test_the_demo_on_a_gpu(capsys, monkeypatch, disabled, how):
     monkeypatch.setenv("MLA_DISPATCH_DISABLE", disabled)
     assert main(["demo", "--tp", "8", "--context", "3000", "--steps", "3"]) == 0
     assert how in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4.1-flash", "glm-5.3-flash", "hy4", "longcat-2"])
+def test_every_family_replays_from_a_graph(capsys, model):
+    assert main(["demo", "--model", model, "--tp", "8", "--context", "20000", "--requests", "2", "--steps", "5"]) == 0
+    assert "eager" not in capsys.readouterr().out
