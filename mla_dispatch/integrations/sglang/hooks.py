@@ -1,5 +1,6 @@
 """What turning the plugin on does to SGLang."""
 
+import re
 from functools import cache
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -46,7 +47,6 @@ HOOKS: dict[HookType, dict[str, Any]] = {
         f"{V4_BACKEND}._use_sparse_prefill": lambda *_, **__: False,
         f"{ATTENTION}.deepseek_v4_backend._create_flashmla_metadata": lambda: None,
         f"{ATTENTION}.dsv4.metadata.PagedIndexerMetadata.__post_init__": v4.leave_out_schedules,
-        "sglang.srt.models.deepseek_v4.MqaAttentionBase._kernel_num_heads": lambda layer, tokens: layer.n_local_heads,
     },
 }
 
@@ -56,8 +56,8 @@ def install() -> None:
     """SGLang applies the hooks later, and only logs one that fails. So each target is looked up here first."""
     for hooks in HOOKS.values():
         for target in hooks:
-            owner, _, name = target.rpartition(".")
-            getattr(resolve_name(owner), name)
+            # With the colon, which goes before the class or function, a failed import gives its own error.
+            resolve_name(re.sub(r"\.(?=[A-Z]|\w+$)", ":", target, count=1))
     for kind, hooks in HOOKS.items():
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, kind)

@@ -31,6 +31,9 @@ def initialize(stock: Callable[..., None], backend: Any, model_runner: Any, *arg
         )
     model = model_runner.model_config
     heads = model.num_attention_heads // get_parallel().attn_tp_size
+    for layer in model_runner.model.modules():
+        if hasattr(layer, "_kernel_num_heads"):  # which would pad the query to FlashMLA's 64 heads
+            layer._kernel_num_heads = lambda tokens: heads
     window_only = ModelSpec(
         heads, 0, 0, backend.softmax_scale, 448, 64, value_dim=512, sinks=True, window=deepseek_v4_backend.SWA_WINDOW
     )

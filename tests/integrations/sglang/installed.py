@@ -1,4 +1,4 @@
-"""The real SGLang on a CPU, with the plugin found and loaded as a server would."""
+"""The real SGLang, with the plugin found and loaded as a server would."""
 
 import os
 import sys
@@ -14,14 +14,17 @@ if not os.environ.get("MLA_DISPATCH_TEST_SGLANG"):
 
 import transformers  # noqa: F401 (it must not see the stand-in below)
 
-assert not any(map(find_spec, ("deep_gemm", "flash_mla"))), "these tests show that the plugin needs neither"
-for name in ("", ".io", ".transforms", ".transforms.functional", ".transforms.v2"):  # only images need it
-    sys.modules[f"torchvision{name}"] = mock.MagicMock(__spec__=SimpleNamespace())
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    assert not any(map(find_spec, ("deep_gemm", "flash_mla"))), "these tests show that the plugin needs neither"
+    for name in ("", ".io", ".transforms", ".transforms.functional", ".transforms.v2"):  # only images need it
+        sys.modules[f"torchvision{name}"] = mock.MagicMock(__spec__=SimpleNamespace())
 
 from sglang.kernels.jit.utils.compile import ninja  # noqa: E402
 from sglang.srt.plugins import load_plugins  # noqa: E402
 
-ninja.build = mock.Mock(side_effect=AssertionError("SGLang began to compile CUDA"))
+if DEVICE == "cpu":
+    ninja.build = mock.Mock(side_effect=AssertionError("SGLang began to compile CUDA"))
 load_plugins()
 
 
@@ -37,6 +40,8 @@ def seeming_cuda():
 
 def as_on_gpu(monkeypatch, sm):
     """SGLang takes the branches that it takes on a card, and there asks for the vendors' schedules."""
+    if DEVICE == "cuda":
+        return
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: divmod(sm, 10))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=8))

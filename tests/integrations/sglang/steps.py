@@ -3,13 +3,13 @@
 import torch
 
 from mla_dispatch import reference
-from tests.integrations.sglang import installed  # noqa: F401
+from tests.integrations.sglang.installed import DEVICE
 
 # isort: split
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.test.kits.attention_unittest.attention_methods import dense_attention
 
-HEADS, INDEX_HEADS, DRAFTS = 4, 16, 3
+HEADS, INDEX_HEADS, DRAFTS = 8, 32, 3
 
 # kind -> (SGLang's mode, each request's new tokens)
 KINDS = {
@@ -27,7 +27,7 @@ def forward_batch(case, runner, seed=0):
     pages = 1 + torch.randperm(case.batch_size * width // size, generator=torch.Generator().manual_seed(seed))
     slots = (pages[:, None] * size + torch.arange(size)).view(case.batch_size, width).tolist()
     batch = dense_attention._make_forward_batch(
-        case, runner, max_context_len=width, device="cpu", loc_fn=lambda request, position: slots[request][position]
+        case, runner, max_context_len=width, device=DEVICE, loc_fn=lambda request, position: slots[request][position]
     )
     if case.forward_mode.is_target_verify():
         batch.seq_lens -= DRAFTS
@@ -41,22 +41,28 @@ def seen_slots(case, runner):
     return [runner.req_to_token_pool.req_to_token[request, :length].long() for request, length in seen]
 
 
+def normal(*shape):
+    return torch.randn(shape).to(DEVICE, torch.bfloat16)
+
+
 def fill(plan, kv=None, index=None):
     """Random tokens in every slot of one of SGLang's pools."""
     cache, spec = plan.wrap_cache(kv, index), plan.spec
     count = (cache.index if kv is None else cache.kv).shape[:2].numel()
-    latent, rope, key = (torch.randn(count, n).bfloat16() for n in (spec.kv_lora_rank, spec.rope_dim, spec.index_dim))
-    plan.write(cache, *((None, None, key) if kv is None else (latent, rope, None)), torch.arange(count).int())
+    latent, rope, key = (normal(count, n) for n in (spec.kv_lora_rank, spec.rope_dim, spec.index_dim))
+    plan.write(
+        cache, *((None, None, key) if kv is None else (latent, rope, None)), torch.arange(count, device=DEVICE).int()
+    )
     return cache.index if kv is None else cache.kv
 
 
 def index_query(tokens):
-    return torch.randn(tokens, INDEX_HEADS, 128).to(torch.float8_e4m3fn), torch.rand(tokens, INDEX_HEADS, 1)
+    return normal(tokens, INDEX_HEADS, 128).to(torch.float8_e4m3fn), normal(tokens, INDEX_HEADS, 1).abs().float()
 
 
 def best_keys(index, key_slots, q, weights, count):
     """The positions, among `key_slots`, of the best keys for one token."""
-    keys = reference.read_index(index, torch.arange(len(index)))[key_slots]
+    keys = reference.read_index(index, torch.arange(len(index), device=DEVICE))[key_slots]
     scores = weights.flatten().double() @ (q.double() @ keys.T).clamp(min=0)
     return scores.topk(min(count, len(scores))).indices
 

@@ -7,6 +7,7 @@ import torch
 
 from mla_dispatch import reference
 from tests.integrations.sglang import installed, steps
+from tests.integrations.sglang.installed import DEVICE
 
 # isort: split
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -17,8 +18,9 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
-TOPK, SCALE, HIDDEN, CONTEXT = 32, 0.05, 32, 512
-PREFIXES = (300, 18)
+TOPK = 2048 if DEVICE == "cuda" else 32  # on a GPU, what the tuned kernels take
+SCALE, HIDDEN, CONTEXT = 0.05, 32, TOPK + 512 - TOPK % 256
+PREFIXES = (TOPK + 270, 18)
 
 
 def case_of(kind, prefixes, page_size):
@@ -44,7 +46,7 @@ class Layer:
             case=case_of(kind, prefixes, 64),
             model_config=model,
             dtype=torch.bfloat16,
-            device="cpu",
+            device=DEVICE,
             fp8_kv_cache=fp8,
             **options,
         )
@@ -93,14 +95,16 @@ class Layer:
             whole = len(seen) // group * group
             best = steps.best_keys(self.index, seen[:whole:group] // group, q[token], weights[token], TOPK // group)
             wanted = torch.cat([seen[:whole].view(-1, group)[best].flatten(), seen[whole:]])
-            assert steps.listed(slots[token]) == steps.listed(wanted)
+            swapped = set(steps.listed(slots[token])) ^ set(wanted.tolist())  # FP8 sums may swap the last pick
+            assert len(steps.listed(slots[token])) == len(wanted)
+            assert len(swapped) <= (2 * group if DEVICE == "cuda" else 0)
         assert slots.shape[1] == self.indexer.topk_output_width
         assert (slots[self.tokens :] == -1).all()
 
     def check_attention(self, slots):
         q, k = (
-            torch.randn(self.tokens, steps.HEADS, 512 + self.rope).bfloat16(),
-            torch.randn(self.tokens, 1, 512 + self.rope).bfloat16(),
+            steps.normal(self.tokens, steps.HEADS, 512 + self.rope),
+            steps.normal(self.tokens, 1, 512 + self.rope),
         )
         halves = {"q_rope": q[..., 512:], "k_rope": k[..., 512:], "topk_indices": slots}
         with self.running():
@@ -111,7 +115,7 @@ class Layer:
 
     def _pool_keys(self, case):
         runner, stock = self.runner, self.runner.token_to_kv_pool
-        sizes = (2 * CONTEXT, case.page_size, 512, stock.dtype, 0, 1, "cpu", 128, False, stock.kv_cache_dim)
+        sizes = (2 * CONTEXT, case.page_size, 512, stock.dtype, 0, 1, DEVICE, 128, False, stock.kv_cache_dim)
         runner.token_to_kv_pool = DSATokenToKVPool(
             *sizes, index_kpool=4, index_kpool_compress=True, max_running_requests=2
         )
@@ -155,7 +159,7 @@ def test_what_a_graph_captured_holds_the_next_step(model, kind):
     layer.backend.init_forward_metadata_out_graph(layer.batch, in_capture=True)
     captured = layer.backend.forward_metadata
     tensors = [captured.real_page_table, captured.dsa_seqlens_expanded]
-    layer.begin((40, 420), seed=1)
+    layer.begin((40, TOPK + 390), seed=1)
     with installed.seeming_cuda():
         layer.backend.init_forward_metadata_out_graph(layer.batch)
     batch = layer.backend.batch(layer.backend.forward_metadata, layer.batch.forward_mode)
@@ -166,10 +170,31 @@ def test_what_a_graph_captured_holds_the_next_step(model, kind):
     layer.check_selection(layer.select(q, weights), q, weights)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["decode", "verify"])
+@pytest.mark.parametrize("model", ["fp8", "pooled"])
+def test_a_graph_replays_another_step(model, kind):
+    layer = Layer(kind, **MODELS[model])
+    layer.backend.init_cuda_graph_state(2, layer.tokens)
+    layer.backend.init_forward_metadata_out_graph(layer.batch, in_capture=True)
+    query, q = steps.index_query(layer.tokens), steps.normal(layer.tokens, steps.HEADS, 512 + layer.rope)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), layer.running():
+        slots = layer.select(*query)
+        out = layer.backend.forward(q, None, None, layer.attention, layer.batch, topk_indices=slots)
+    layer.begin((40, TOPK + 390), seed=1)
+    layer.backend.init_forward_metadata_out_graph(layer.batch)
+    graph.replay()
+    layer.check_selection(slots, *query)
+    assert reference.relative_error(out, reference.attend(layer.kv, q, slots, SCALE)[0]) < 5e-3
+
+
 def test_a_prefill_graphs_buffer_is_filled_in_place():
     layer = Layer("prefill")
     layer.describe_step()
-    (q, weights), buffer = steps.index_query(layer.tokens), torch.full((layer.tokens + 3, TOPK), -1, dtype=torch.int32)
+    (q, weights), buffer = (
+        steps.index_query(layer.tokens),
+        torch.full((layer.tokens + 3, TOPK), -1, dtype=torch.int32, device=DEVICE),
+    )
     layer.select(q, weights, topk_result=buffer, x=None)
     layer.check_selection(buffer, q, weights)
 
@@ -179,16 +204,16 @@ def test_a_short_context_picks_every_token(model):
     layer = Layer("prefill", prefixes=(TOPK - 2, 0), **MODELS[model])
     layer.describe_step()
     if model == "pooled":
-        slots = layer.indexer._full_topk_for_short_sequence(layer.metadata(), torch.device("cpu"))
+        slots = layer.indexer._full_topk_for_short_sequence(layer.metadata(), torch.device(DEVICE))
     else:
-        slots = layer.metadata().topk_transform(torch.zeros(layer.tokens, TOPK), TOPK)
+        slots = layer.metadata().topk_transform(torch.zeros(layer.tokens, TOPK, device=DEVICE), TOPK)
     layer.check_selection(slots, *steps.index_query(layer.tokens))
 
 
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
 def test_the_indexers_whole_forward_reaches_our_select(kind, monkeypatch):
     layer, given = Layer(kind), SimpleNamespace()
-    for parameter in layer.indexer.bfloat16().parameters():
+    for parameter in layer.indexer.to(DEVICE, torch.bfloat16).parameters():
         parameter.data.normal_(std=0.3)
     layer.indexer.k_norm.float()
     plan = layer.backend.pools.plan
@@ -198,15 +223,18 @@ def test_the_indexers_whole_forward_reaches_our_select(kind, monkeypatch):
         return stock(cache, q, weights, batch, out=out)
 
     monkeypatch.setattr(plan, "select", select)
-    monkeypatch.setattr(dsa_indexer, "_is_xpu", True)  # it refuses a CPU by name, and this asks for no CUDA kernel
+    monkeypatch.setattr(
+        dsa_indexer, "_is_xpu", DEVICE == "cpu"
+    )  # it refuses a CPU by name, and this asks for no CUDA kernel
     monkeypatch.setattr(dsa_indexer, "rotate_activation", lambda x: x)
     layer.describe_step()
-    x = torch.randn(layer.tokens, HIDDEN).bfloat16()
+    x = steps.normal(layer.tokens, HIDDEN)
     with layer.running():
         slots = layer.indexer.forward_cuda(x, x, layer.batch.positions, layer.batch, 0)
     layer.check_selection(slots, given.q, given.weights)
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="only a CPU can pass for another card")
 @pytest.mark.parametrize("sm", [80, 89, 120])
 def test_glm_with_an_fp8_cache_starts_on_other_cards(sm, monkeypatch):
     installed.as_on_gpu(monkeypatch, sm)

@@ -8,6 +8,7 @@ import torch
 
 from mla_dispatch import reference
 from tests.integrations.sglang import installed, steps
+from tests.integrations.sglang.installed import DEVICE
 
 # isort: split
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -41,8 +42,12 @@ def build(case):
     model = kit.TinyDSV4ModelConfig(num_heads=steps.HEADS, context_len=CONTEXT, compression_ratios=RATIOS)
     model.hf_config.index_n_heads = steps.INDEX_HEADS
     sizes = {"max_context_len": CONTEXT, "swa_size": SLOTS, "compression_ratios": RATIOS}
-    runner = kit.MockDSV4ModelRunner(case=case, model_config=model, dtype=torch.bfloat16, device="cpu", **sizes)
-    runner.token_to_kv_pool.register_mapping(torch.tensor([*range(SLOTS), -1]))  # as SGLang's allocator ends it
+    runner = kit.MockDSV4ModelRunner(case=case, model_config=model, dtype=torch.bfloat16, device=DEVICE, **sizes)
+    runner.token_to_kv_pool.register_mapping(
+        torch.tensor([*range(SLOTS), -1], device=DEVICE)
+    )  # as SGLang's allocator ends it
+    runner.model.attention = torch.nn.Module()
+    runner.model.attention._kernel_num_heads = lambda tokens: 64
     return runner, ATTENTION_BACKENDS["dsv4"](runner)
 
 
@@ -56,13 +61,17 @@ def check_layers(case, runner, backend, batch):
             far = fill(pool.get_extra_key_buffer(number))
         if ratio == 4:
             index, (q, weights) = fill(index=pool.get_index_k_with_scale_buffer(number)), steps.index_query(tokens)
-            entries = [keys[steps.best_keys(index, keys, q[t], weights[t], TOPK)] for t, keys in enumerate(entries)]
+            best = [keys[steps.best_keys(index, keys, q[t], weights[t], TOPK)] for t, keys in enumerate(entries)]
             indexer = SimpleNamespace(layer_id=number, compute_weights=lambda x, skip_scale: None)
             indexer.compute_q = lambda *_, query=(q, weights): query
             backend.forward_c4_indexer(
                 torch.empty(tokens, 1), torch.empty(tokens, 1), indexer, batch, skip_compressor=True
             )
-        q, sink = torch.randn(tokens, steps.HEADS, 512).bfloat16(), torch.randn(steps.HEADS) + 3
+            entries = [row[row >= 0] for row in backend.forward_metadata.core_metadata.c4_sparse_page_indices]
+            for picked, wanted in zip(entries, best, strict=True):
+                assert len(picked) == len(wanted)
+                assert len(set(picked.tolist()) ^ set(wanted.tolist())) <= 2  # FP8 sums may swap the last pick
+        q, sink = steps.normal(tokens, steps.HEADS, 512), steps.normal(steps.HEADS).float() + 3
         layer = RadixAttention(steps.HEADS, 512, 512**-0.5, 1, number)
         with forward_context(ForwardContext(attn_backend=backend)):
             out = backend.forward(q, q, q, layer, batch, compress_ratio=ratio, save_kv_cache=False, attn_sink=sink)
@@ -79,6 +88,7 @@ def test_each_kind_of_layer_attends_as_the_reference_does(kind):
     runner, backend = build(case)
     batch = steps.forward_batch(case, runner)
     backend.init_forward_metadata(batch)
+    assert runner.model.attention._kernel_num_heads(1) == steps.HEADS
     check_layers(case, runner, backend, batch)
 
 
