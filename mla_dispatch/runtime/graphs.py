@@ -10,6 +10,7 @@ from mla_dispatch.errors import ConfigError, InputError, require_positive_int
 from mla_dispatch.inputs.arguments import expect
 from mla_dispatch.inputs.batch import Batch, expect_batch
 from mla_dispatch.inputs.staging import HostInts
+from mla_dispatch.inputs.token_map import NOT_A_TOKEN
 from mla_dispatch.ops.write import SLOT_DTYPES
 from mla_dispatch.runtime.plan import Plan
 
@@ -114,7 +115,8 @@ class DecodeGraphs:
             self._slots[tokens : size * self._next_n].fill_(-1)
 
     def _narrow_to(self, pages: int) -> None:
-        self._pages, self._tokens_spanned = pages, self._plan._problem.storage.position(pages * self._plan.page_size)
+        spanned = self._plan._problem.storage.position(pages * self._plan.page_size)
+        self._pages, self._tokens_spanned = pages, min(spanned, NOT_A_TOKEN // 2)  # which int32 holds
         self._most_seen.fill_(self._tokens_spanned)
         self._table[:, pages:] = 0  # an indexer may read a little past the last page, and must find one there
 
