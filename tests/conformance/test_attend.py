@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from mla_dispatch import reference
 from tests.conformance import data
 from tests.conformance.rules import BASE, DEVICE, ON_GPU, Shape, cases, gpu_only, is_ours, plan_with, require
-from tests.conformance.verdicts import assert_attend
+from tests.conformance.verdicts import ATTEND_ERROR, assert_attend
 
 BF16 = Shape(dtype="bf16")
 SHAPES = [
@@ -64,6 +65,17 @@ def test_token_counts(rule, shape, tokens):
     if tokens > 7:
         punch_holes(slots[-7:])
     assert_attend(shape, cache, q, slots, plan.attend(cache, q, slots))
+
+
+@pytest.mark.gpu
+@cases("attend", [BASE, BF16, Shape(heads=128)], where=lambda rule: rule.backend == "cuda")
+def test_every_way_to_split_rows(rule, shape):
+    plan, cache, q, slots = setting(rule, shape, 140)
+    slots[3::5, 9:] = -1
+    expected = reference.attend(cache.kv, q, slots, shape.spec.softmax_scale)[0].flatten(1)
+    for tokens in range(1, len(q)):
+        out = plan.attend(cache, q[:tokens], slots[:tokens]).flatten(1)
+        assert ((out - expected[:tokens]).norm(dim=1) < ATTEND_ERROR * expected[:tokens].norm(dim=1)).all(), tokens
 
 
 @cases("attend", [BASE, BF16], where=is_ours)
