@@ -47,7 +47,7 @@ def uncompiled_rules(matrix: Matrix, sm: int, kernels: Collection[str]) -> Itera
 
 def compile_cuda(program: build.Program, sm: int) -> tuple[int, int]:
     """The bytes of shared memory, which the kernel asserts to be enough, and those of spilled registers."""
-    log = build.compile_program(program, build.Target(sm, sm), b"-no-cache").log.decode()
+    log = build.compile_afresh(program, build.Target(sm, sm)).log.decode()
     return program.shared_bytes, max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
 
 

@@ -83,3 +83,15 @@ def test_draft_tokens_are_cut_into_even_groups_where_they_can_be(next_n, expecte
 def test_resident_clusters_are_counted_without_sharing_sms():
     assert top_k.one_block_per_sm({1: 264, 2: 132, 16: 14}, 132) == {1: 132, 2: 66, 16: 7}
     assert top_k.one_block_per_sm({1: 188, 8: 22, 16: 0}, 188) == {1: 188, 8: 22, 16: 0}
+
+
+def test_a_build_can_be_dumped(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLA_DISPATCH_DUMP_DIR", str(tmp_path / "new"))
+    monkeypatch.setenv("MLA_DISPATCH_LINE_INFO", "1")
+    cubin = build.cached_cubin.__wrapped__(merge.SMALL, build.Target(80, 90))
+    dumped = {file.suffix: file.read_bytes() for file in (tmp_path / "new").iterdir()}
+    assert dumped[".cubin"] == cubin
+    assert b"registers" in dumped[".log"]
+    assert b".loc" in dumped[".ptx"]
+    assert b".target sm_90" in dumped[".ptx"]
+    assert b"griddepcontrol" not in dumped[".ptx"]  # which an SM80 lacks

@@ -94,8 +94,13 @@ def compile_program(program: Program, target: Target, *more_options: bytes) -> C
         nvrtc.nvrtcDestroyProgram(handle)
 
 
+def compile_afresh(program: Program, target: Target) -> Compiled:
+    """Past the driver's own cache, which NVRTC uses from 12.9 on, so that the log is complete."""
+    return compile_program(program, target, *[b"-no-cache"] * (tuple(_checked(nvrtc.nvrtcVersion())) >= (12, 9)))
+
+
 def _dump(program: Program, target: Target, folder: Path) -> bytes:
-    compiled = compile_program(program, target, b"-no-cache")
+    compiled = compile_afresh(program, target)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for suffix, content in compiled._asdict().items():
