@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.bench.results import Report, Result
 from mla_dispatch.bench.tables import column_of, describe
 
@@ -53,7 +54,7 @@ def draw(report: Report, path: Path) -> bool:
     panels = _panels(report)
     if not panels:
         return False
-    columns, rows = min(COLUMNS, len(panels)), -(-len(panels) // COLUMNS)
+    columns, rows = min(COLUMNS, len(panels)), ceil_div(len(panels), COLUMNS)
     figure = Figure(figsize=(max(9, 4.8 * columns), 3.7 * rows + 0.9), layout="constrained", dpi=130)
     figure.get_layout_engine().set(h_pad=0.12, w_pad=0.12)  # type: ignore[union-attr, call-arg]
     for number, (title, results) in enumerate(panels, 1):

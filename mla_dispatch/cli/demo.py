@@ -16,7 +16,7 @@ from mla_dispatch.cli.arguments import add_model_arguments, config_source, posit
 from mla_dispatch.cli.demo_check import Errors
 from mla_dispatch.cli.demo_layer import Layer
 from mla_dispatch.errors import ConfigError, FallbackWarning
-from mla_dispatch.formats import BF16
+from mla_dispatch.facts import BF16
 from mla_dispatch.matrix.decision import Decision
 from mla_dispatch.matrix.explain import chosen_kernels, describe_problem
 from mla_dispatch.probing.gpu import resolve_device

@@ -13,11 +13,3 @@ INDEX_LAYOUTS: dict[str, type[IndexLayout]] = {IndexFp8.name: IndexFp8, IndexFp4
 def format_for(name: str, latent_dim: int, rope_dim: int) -> str:
     """The engines say fp8_ds_mla for DeepSeek-V4's rows too."""
     return Fp8V4.name if name == Fp8DsMla.name and (latent_dim, rope_dim) == WIDTHS else name
-
-
-# SHIM
-from mla_dispatch.facts import *  # noqa
-from mla_dispatch.formats.base import PADDED_ROPE_DIM, VECTOR_BYTES  # noqa
-from mla_dispatch.formats.fp8_ds_mla import LATENT_MIN_SCALE, LATENT_TILE  # noqa
-from mla_dispatch.formats.index import E2M1_MAX, FP4_GROUP, INDEX_MIN_AMAX  # noqa
-from mla_dispatch.formats.scaling import E4M3_MAX  # noqa

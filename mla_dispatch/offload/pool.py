@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mla_dispatch.arithmetic import round_up
 from mla_dispatch.errors import ConfigError
 
 GRANULE = 1 << 16
@@ -14,7 +15,7 @@ class Pool:
     """torch rounds each pinned allocation up to a power of two, so the pool is a sum of powers of two."""
 
     def __init__(self, nbytes: int, pinned: bool) -> None:
-        total = -(-nbytes // GRANULE) * GRANULE
+        total = round_up(nbytes, GRANULE)
         sizes = [1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1]
         try:
             self._segments = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for size in sizes]

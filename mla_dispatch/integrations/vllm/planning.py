@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.formats import FP8_DS_MLA, Scales
+from mla_dispatch.facts import FP8_DS_MLA, Scales
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.runtime.plan import Plan
