@@ -62,11 +62,13 @@ def draw(report: Report, path: Path) -> bool:
         as_speeds = results[0].cell.suite != "attend" and all(result.peer for result in results)
         (_draw_speeds if as_speeds else _draw_times)(axes, results)
         _finish(axes, title, results)
+    drawn = [name for name in COLOURS if any(SERIES[name](result) for _, results in panels for result in results)]
     handles = [
         Line2D([], [], color=colour, linewidth=1.5 if name == FLOOR else 5, linestyle="--" if name == FLOOR else "-")
         for name, colour in COLOURS.items()
+        if name in drawn
     ]
-    figure.legend(handles, COLOURS, loc="outside lower center", ncols=len(COLOURS), frameon=False, labelcolor=INK)
+    figure.legend(handles, drawn, loc="outside lower center", ncols=len(COLOURS), frameon=False, labelcolor=INK)
     figure.suptitle(f"Sparse MLA decode on {report.device}", color=INK, fontsize=15, fontweight="bold")
     figure.savefig(path)
     return True
