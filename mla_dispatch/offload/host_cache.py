@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.errors import CaptureError, ConfigError, InputError, require_positive_int
 from mla_dispatch.formats.base import PADDED_ROPE_DIM
 from mla_dispatch.inputs.cache import Cache
@@ -61,10 +62,10 @@ class HostCache:
         if chunk_tokens % plan.page_size:
             raise ConfigError(f"chunk_tokens must be a multiple of the page size, {plan.page_size}, got {chunk_tokens}")
         self._device = plan.device
-        self._page_size = plan.page_size
+        self._page_size = _tokens_in_a_page(plan)
         self._num_layers = num_layers
         self._capacity_bytes = capacity_bytes
-        self._chunk_pages = chunk_tokens // plan.page_size
+        self._chunk_pages = ceil_div(chunk_tokens, self._page_size)
         self._lock = threading.Lock()
         self._hits = self._misses = self._hit_tokens = 0
         self._layout: list[PageSizes] | None = None  # which parts the layers have; the first store settles it
@@ -100,7 +101,7 @@ class HostCache:
         """Copies out the whole pages that are not held yet. Returns how many leading tokens are held now."""
         count, hashes = self._hash(token_ids, namespace)
         with self._lock:
-            layout, numbers = self._check(caches, pages, count)
+            layout, numbers = self._check(caches, pages, 0, count)
             if self._layout is None and count:
                 self._settle(layout)
             keys, missing = self._index.split(islice(hashes, self._index.capacity))
@@ -113,24 +114,31 @@ class HostCache:
                 self._index.add(keys, held)
         return len(keys) * self._page_size
 
-    def load(self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "") -> int:
-        """Restores the longest held prefix into the leading `pages`. Returns its length in tokens."""
+    def load(
+        self, token_ids: Integers, caches: Sequence[Cache], pages: Integers, *, namespace: str = "", skip: int = 0
+    ) -> int:
+        """Restores the longest held prefix into the leading `pages`. Returns its length in tokens.
+
+        The device holds the first `skip` tokens already. Their pages are left alone, and they count in the result.
+        """
         count, hashes = self._hash(token_ids, namespace)
+        first = self._skipped_pages(skip, count)
         with self._lock:
-            _, numbers = self._check(caches, pages, count)
+            _, numbers = self._check(caches, pages, first, count)
             self._check_scales(caches)
-            keys: list[bytes] = []
-            for fresh in self._spans(hashes):
+            keys, _ = self._index.split(islice(hashes, first))
+            for fresh in self._spans(hashes) if len(keys) == first else ():
                 if records := self._index.match(fresh):
                     self._transfer.load(_parts(caches), numbers[len(keys) : len(keys) + len(records)], records)
                     keys += fresh[: len(records)]
                 if len(records) < len(fresh):
                     break
             self._index.touch(keys)
-            self._hits += bool(keys)
-            self._misses += not keys
-            self._hit_tokens += len(keys) * self._page_size
-        return len(keys) * self._page_size
+            restored = max(len(keys) - first, 0) * self._page_size
+            self._hits += bool(restored)
+            self._misses += not restored
+            self._hit_tokens += restored
+        return first * self._page_size + restored
 
     def lookup(self, token_ids: Integers, *, namespace: str = "") -> int:
         """What `load` would return. It copies nothing and does not count as a use."""
@@ -143,6 +151,17 @@ class HostCache:
         with self._lock:
             self._index.clear()
             self._arbitrary_layers.clear()
+
+    def _skipped_pages(self, skip: int, count: int) -> int:
+        size = self._page_size
+        if (
+            isinstance(skip, bool)
+            or not isinstance(skip, int | np.integer)
+            or skip % size
+            or not 0 <= skip <= count * size
+        ):
+            raise InputError(f"skip must be whole pages of {size} tokens, from 0 to {count * size}, got {skip!r:.40}")
+        return int(skip) // size
 
     def _check_capacity(self, record_bytes: int) -> None:
         if self._capacity_bytes < record_bytes:
@@ -172,11 +191,13 @@ class HostCache:
         tokens = _integers("token_ids", token_ids)
         return len(tokens) // self._page_size, page_keys(tokens, self._page_size, namespace)
 
-    def _check(self, caches: Sequence[Cache], pages: Integers, count: int) -> tuple[list[PageSizes], list[int]]:
+    def _check(
+        self, caches: Sequence[Cache], pages: Integers, first: int, count: int
+    ) -> tuple[list[PageSizes], list[int]]:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise CaptureError("a graph cannot replay HostCache's lookups; store and load outside the capture")
         layout = self._check_caches(caches)
-        return layout, _check_pages(pages, count, min(cache.num_pages for cache in caches))
+        return layout, _check_pages(pages, first, count, min(cache.num_pages for cache in caches))
 
     def _check_caches(self, caches: Sequence[Cache]) -> list[PageSizes]:
         if not isinstance(caches, Sequence) or len(caches) != self._num_layers:
@@ -207,6 +228,24 @@ class HostCache:
                 )
 
 
+def _tokens_in_a_page(plan: Plan) -> int:
+    """Of a request, so with those that other ranks hold of the same stretch."""
+    problem, spec = plan._decision.problem, plan.spec
+    if spec.window or problem.tokens_per_row > 1:
+        raise ConfigError(
+            f"HostCache cannot keep a model with window={spec.window} and index_ratio={spec.index_ratio}, "
+            "such as DeepSeek-V4: to resume a prefix takes each layer's window and the compressors' unfinished "
+            "groups, which are not in its pages. Prefill it again, or use your engine's own prefix cache"
+        )
+    share = problem.share
+    if plan.page_size % share.span:
+        raise ConfigError(
+            f"HostCache needs every rank's page to end at the same token, so page_size ({plan.page_size}) must be a "
+            f"multiple of interleave ({share.span})"
+        )
+    return plan.page_size // share.span * share.period
+
+
 def _parts(caches: Sequence[Cache]) -> list[Tensor]:
     return [part for cache in caches for part in (cache.kv, cache.index) if part is not None]
 
@@ -220,13 +259,14 @@ def _describe(sizes: PageSizes) -> str:
     return " and ".join(f"{name} pages of {size:,} bytes" if size else f"no {name}" for name, size in parts)
 
 
-def _check_pages(pages: Integers, count: int, num_pages: int) -> list[int]:
+def _check_pages(pages: Integers, first: int, count: int, num_pages: int) -> list[int]:
     numbers = _integers("pages", pages)[:count].tolist()
     if len(numbers) < count:
         raise InputError(f"pages must name the {count} whole pages that token_ids fills, got {len(numbers)}")
-    if numbers and not 0 <= min(numbers) <= max(numbers) < num_pages:
-        raise InputError(f"pages must lie in 0..{num_pages - 1}, got {min(numbers)}..{max(numbers)}")
-    if len(set(numbers)) < count:
+    moved = numbers[first:]
+    if moved and not 0 <= min(moved) <= max(moved) < num_pages:
+        raise InputError(f"pages must lie in 0..{num_pages - 1}, got {min(moved)}..{max(moved)}")
+    if len(set(moved).difference(numbers[:first])) < len(moved):
         raise InputError("pages names a page twice; each position of a request has its own")
     return numbers
 
