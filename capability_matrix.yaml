@@ -75,8 +75,8 @@ kernels:
         index_format: [fp8]
         index_dim: [128]
         index_heads: {max: 64}
-        page_size: [64]
-      features: [deterministic, strided_pages]
+        index_page_size: [64]
+      features: &mqa [deterministic, strided_pages, visibility, device_map]
       needs:
         features: [sm90_fp8_paged_mqa]
         nvcc: "12.3"
@@ -91,7 +91,7 @@ kernels:
     - id: deepgemm-sm100
       code: deepgemm.scores
       takes: *deepgemm-fp8
-      features: [deterministic, strided_pages]
+      features: [deterministic, strided_pages, visibility, device_map, by_shape]
       needs:
         # Newer builds read only ue8m0 key scales here, and would misread our fp32 ones.
         features: [sm100_fp8_paged_mqa, fp32_key_scales_on_sm100]
@@ -104,7 +104,7 @@ kernels:
     - id: deepgemm-sm120
       code: deepgemm.scores
       takes: *deepgemm-fp8
-      features: [deterministic, strided_pages]
+      features: *mqa
       needs:
         features: [sm120_fp8_paged_mqa]
         nvcc: "12.9"
@@ -115,8 +115,8 @@ kernels:
 
     - id: deepgemm-fp4-sm100
       code: deepgemm.scores
-      takes: {<<: *deepgemm-fp8, index_format: [fp4], page_size: [32, 64]}
-      features: [deterministic, strided_pages]
+      takes: {<<: *deepgemm-fp8, index_format: [fp4], index_page_size: [32, 64]}
+      features: [deterministic, strided_pages, visibility, device_map, by_shape]
       needs:
         # A build without logits_dtype sums in bf16 here.
         symbols: {fp8_fp4_paged_mqa_logits: [logits_dtype]}
@@ -131,7 +131,7 @@ kernels:
     - id: deepgemm-fp4-sm120
       code: deepgemm.scores
       takes: {<<: *deepgemm-fp8, index_format: [fp4]}
-      features: [deterministic, strided_pages]
+      features: *mqa
       needs:
         symbols: {fp8_fp4_paged_mqa_logits: []}
         features: [sm120_fp4_paged_mqa]
@@ -141,6 +141,36 @@ kernels:
       checked: {120: contract, 121: contract}
       tolerance: 0.25
       why: The only reader of an FP4 indexer cache. It takes the query in FP4 too.
+
+    - id: flashinfer-scores-sm100
+      code: flashinfer.scores_sm100
+      takes: {<<: *deepgemm-fp8, index_page_size: [32, 64, 128]}
+      features: [strided_pages, visibility, device_map, by_shape]
+      needs:
+        symbols: {fp8_paged_mqa_logits: [output_dtype, schedule_meta, out]}
+        since: "0.7"
+        cuda: "12.9"
+        install: &flashinfer-07
+          - torch: ">=2.12"
+            unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
+            command: pip install "flashinfer-python>=0.7.6"
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: Reads fp32 key scales, which the newest DeepGEMM does not here. We have not timed it against ours.
+
+    - id: flashinfer-scores-sm120
+      code: flashinfer.scores_sm120
+      takes: *deepgemm-fp8
+      features: [strided_pages, visibility, device_map]
+      needs:
+        symbols: {sm120_paged_mqa_logits.fp8_paged_mqa_logits: [context_lens, schedule_meta, max_context_len]}
+        since: "0.7"
+        cuda: "12.8"
+        nvcc: "12.8"
+        install: []
+      cudagraph: true
+      checked: {120: contract}
+      why: DeepGEMM's design, without DeepGEMM. FlashInfer marks it experimental, so ours comes first.
 
     - id: cuda-scores
       code: cuda.scores
@@ -242,8 +272,9 @@ kernels:
         rope_dim: [64]
         topk: {max: 2048}
         page_size: {multiple_of: 64}
-      features: [arbitrary_scales, padded_rows] # not deterministic: its autotuner chooses the splits
-      needs:
+      # Not deterministic: its autotuner chooses the splits.
+      features: [arbitrary_scales, padded_rows, sinks, narrow_slots, split_query, by_shape]
+      needs: &flashinfer-sm120
         symbols:
           mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, kv_scale_format]
         since: 0.6.14
@@ -267,6 +298,44 @@ kernels:
       tolerance: 0.08
       why: Written for this GPU, and what engines run on it. It rounds the query and the probabilities to e4m3.
 
+    - id: flashinfer-wider-sm120
+      code: flashinfer.packed_decode
+      takes: {cache_format: [fp8_ds_mla], kv_lora_rank: [512], rope_dim: [0, 64]}
+      features: [arbitrary_scales, padded_rows, other_page_size, sinks, narrow_slots, split_query, by_shape]
+      needs: {<<: *flashinfer-sm120, features: [zero_row], since: "0.7", install: *flashinfer-07}
+      cudagraph: true
+      checked: {120: contract, 121: contract}
+      tolerance: 0.08
+      why: The same family at any width and page size. It rounds the query and the probabilities to e4m3.
+
+    - id: flashinfer-v4-sm120
+      code: flashinfer.packed_v4
+      takes: {cache_format: [fp8_v4], value_dim: [512]}
+      features: [strided_pages, other_page_size, other_value_dim, sinks, window, narrow_slots, split_query, by_shape]
+      needs:
+        <<: *flashinfer-sm120
+        symbols: {mla.trtllm_batch_decode_sparse_mla_dsv4: [sinks, swa_topk_lens, extra_sparse_indices, backend]}
+        features: [zero_row]
+        since: "0.7"
+        install: *flashinfer-07
+      cudagraph: true
+      checked: {120: contract, 121: contract}
+      tolerance: 0.08
+      why: What engines run for DeepSeek-V4 on this GPU. It rounds the query and the probabilities to e4m3.
+
+    - id: flashinfer-v4-sm100
+      code: flashinfer.trtllm_v4
+      takes: {cache_format: [bf16], kv_lora_rank: [448], rope_dim: [64], value_dim: [512], window: {max: 128}}
+      features: [other_page_size, other_value_dim, sinks, window, narrow_slots, split_query]
+      needs:
+        symbols: {mla.trtllm_batch_decode_sparse_mla_dsv4: [sinks, sparse_topk_lens, seq_lens, backend]}
+        cuda: "12.9"
+        nvcc: "12.8"
+        install: *flashinfer-07
+      cudagraph: true
+      checked: {100: contract, 103: contract}
+      why: The one vendor kernel that reads two bf16 pools in place. We have not timed it against ours.
+
     - id: flashinfer-sm100
       code: flashinfer.trtllm_decode
       takes:
@@ -274,7 +343,8 @@ kernels:
         kv_lora_rank: [512]
         rope_dim: [64]
         page_size: {multiple_of: 32}
-      features: [arbitrary_scales, padded_rows] # not deterministic: closed source, and we cannot run it
+      # Not deterministic: closed source, and we cannot run it.
+      features: [arbitrary_scales, padded_rows, sinks, narrow_slots, split_query]
       needs:
         symbols:
           mla.trtllm_batch_decode_with_kv_cache_mla: [sparse_mla_top_k, backend, return_lse]
@@ -293,8 +363,8 @@ kernels:
         kv_lora_rank: [512]
         rope_dim: [64]
       # No arbitrary scales: SM100 keeps only a scale's exponent, and SM90 rounds it to bf16, which costs more than 5e-3.
-      features: [deterministic, padded_rows]
-      needs:
+      features: [deterministic, padded_rows, other_page_size, narrow_slots, split_query, sinks]
+      needs: &flashmla-decode
         symbols: {flash_mla_with_kvcache: [indices, is_fp8_kvcache]}
         features: [FlashMLASchedMeta, v3.2_kernels]
         install: &flashmla # its dependencies would replace torch
@@ -308,9 +378,11 @@ kernels:
       code: flashmla.sparse_prefill
       takes:
         cache_format: [bf16]
-        kv_lora_rank: [512]
+        kv_lora_rank: [448, 512]
         rope_dim: [0, 64]
-      features: [deterministic, arbitrary_scales, padded_rows]
+        value_dim: [512]
+      features: [deterministic, arbitrary_scales, padded_rows, other_page_size, other_value_dim, sinks, narrow_slots,
+                 split_query]
       needs:
         symbols: {flash_mla_sparse_fwd: [indices, sm_scale]}
         features: [FlashMLASchedMeta, v3.2_kernels]
@@ -318,6 +390,20 @@ kernels:
       cudagraph: true
       checked: {100: contract, 103: contract}
       why: Uses this GPU's own tensor cores, and pads to 64 heads. We have not timed it against ours.
+
+    - &flashmla-v4
+      <<: *flashmla-fp8
+      id: flashmla-v4-sm100
+      takes: {cache_format: [fp8_v4], value_dim: [512]}
+      # No strided pages: here their stride must be a multiple of 576 bytes, as ours is.
+      features: [deterministic, other_page_size, other_value_dim, sinks, window, narrow_slots, split_query]
+      needs: {<<: *flashmla-decode, symbols: {flash_mla_with_kvcache: [attn_sink, extra_k_cache, extra_topk_length]}}
+
+    - <<: *flashmla-v4
+      id: flashmla-v4-sm90
+      features: [deterministic, strided_pages, other_page_size, other_value_dim, sinks, window, narrow_slots, split_query]
+      checked: {90: ran}
+      why: What engines run for DeepSeek-V4 on this GPU. It pads to 64 heads.
 
     - <<: *flashmla-fp8
       id: flashmla-fp8-sm90
@@ -433,6 +519,7 @@ architectures:
       - {kernel: triton-attend, when: {cache_format: [bf16], num_heads: {max: 16}}}
       - {kernel: triton-attend, when: {tokens: {max: 1}}}
       - flashmla-fp8-sm90
+      - flashmla-v4-sm90
       - flashmla-bf16-sm90
       - cuda-attend-wide
       - triton-attend
@@ -440,15 +527,25 @@ architectures:
 
   sm100: &sm100
     write: [triton-write, torch-write]
-    scores: [deepgemm-sm100, deepgemm-fp4-sm100, triton-scores, triton-candidate-scores, torch-scores]
+    scores:
+      - deepgemm-sm100
+      - deepgemm-fp4-sm100
+      - {kernel: flashinfer-scores-sm100, when: {batch: [decode]}} # it reads a request's keys again for each token
+      - triton-scores
+      - flashinfer-scores-sm100
+      - triton-candidate-scores
+      - torch-scores
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend: # not timed here: the order follows the engines', and FlashMLA's cost of padding on SM90
       - {kernel: flashmla-bf16-sm100, when: {num_heads: {min: 17}, tokens: {min: 128}}}
       - flashinfer-sm100
+      - flashinfer-v4-sm100
+      - {kernel: flashmla-v4-sm100, when: {num_heads: {min: 17}}}
       - {kernel: flashmla-fp8-sm100, when: {num_heads: {min: 17}}}
       - {kernel: flashmla-bf16-sm100, when: {num_heads: {min: 17}}}
       - cuda-attend
       - flashmla-fp8-sm100
+      - flashmla-v4-sm100
       - flashmla-bf16-sm100
       - triton-attend
       - torch-attend
@@ -456,9 +553,10 @@ architectures:
 
   sm120: &sm120
     write: [triton-write, torch-write]
-    scores: [deepgemm-sm120, deepgemm-fp4-sm120, cuda-scores-mma, triton-scores, triton-candidate-scores, torch-scores]
+    scores: [deepgemm-sm120, deepgemm-fp4-sm120, cuda-scores-mma, flashinfer-scores-sm120, triton-scores,
+             triton-candidate-scores, torch-scores]
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
-    attend: [flashinfer-sm120, cuda-attend, triton-attend, torch-attend]
+    attend: [flashinfer-sm120, flashinfer-wider-sm120, flashinfer-v4-sm120, cuda-attend, triton-attend, torch-attend]
   sm121: *sm120
 
   sm80+: &portable # any GPU from SM80 on that has no lists of its own

@@ -54,6 +54,9 @@ FEATURES = {
     "narrow_slots": Feature(("attend",), "takes slot lists narrower than planned"),
     "positions": Feature(("top_k",), "gives the picks' positions beside their slots"),
     "device_map": Feature(("scores",), "scores a ragged batch whose query lengths the host does not know"),
+    "by_shape": Feature(
+        ("scores", "attend"), "prepares itself for each token count and cache, so warm-up runs them all"
+    ),
 }
 
 # All that a version 1 matrix could speak of, and so all that one offers.

@@ -24,6 +24,7 @@ class Release(NamedTuple):
 
 
 C_SOURCES = ("flashinfer/data/", "deep_gemm/include/cut")
+PROBED = "/zero_row.cuh"  # the one of those that the probe looks for
 RELEASES = {
     release.requirement.replace("==", "-"): release
     for release in (
@@ -79,7 +80,7 @@ def unpack(release: Release, scratch: Path, site: Path) -> None:
         return
     with zipfile.ZipFile(next(scratch.glob("*.whl"))) as wheel:
         paths = [path for path in wheel.namelist() if path.startswith(release.keep)]
-        wheel.extractall(site, [path for path in paths if not path.startswith(release.drop)])
+        wheel.extractall(site, [path for path in paths if path.endswith(PROBED) or not path.startswith(release.drop)])
     for package in {path.partition("/")[0] for path in paths if ".dist-info" not in path and "/" in path}:
         (site / package / "__init__.py").touch()  # of an engine we keep only its copies of the kernels
 

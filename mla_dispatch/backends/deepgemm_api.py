@@ -1,21 +1,20 @@
 """One way to call DeepGEMM's MQA kernels, whichever of its signatures the build has."""
 
-import torch
 from torch import Tensor
 
 from mla_dispatch.backends.padding import vendor_module
+from mla_dispatch.backends.paged_scores import Mqa, Paging
+from mla_dispatch.backends.paging import Query
 from mla_dispatch.facts import INDEX_FP4
 from mla_dispatch.ops.binding import Binding
 
-Query = tuple[Tensor, Tensor | None]  # e4m3 values; or packed e2m1 values, and four ue8m0 scales in each int32
 
-
-class DeepGemm:
+class DeepGemm(Mqa):
     def __init__(self, binding: Binding) -> None:
         assert binding.library is not None
         assert binding.gpu is not None
         self._module = vendor_module(binding)
-        self._page_size = binding.problem.page_size
+        self._page_size = binding.problem.index_layout.page_size
         symbols, features = binding.library.symbols, binding.library.features
         self._takes_pairs = binding.problem.index_format == INDEX_FP4 or "fp8_paged_mqa_logits" not in symbols
         prefix = "fp8_fp4" if self._takes_pairs else "fp8"
@@ -26,13 +25,11 @@ class DeepGemm:
         self._flat_lengths = "one_length_per_request" in features
         datacenter_blackwell = binding.gpu.sm // 10 == 10
         self.has_ragged = self._ragged is not None
-        # One token to a row, and each row's request in `indices`.
         self.wants_requests = datacenter_blackwell and not self._cleans
-        # A schedule is (row, split) pairs, one for each SM and one that marks the end.
+        self.pairs_tokens = not self.wants_requests
         self.schedules_by_row = not datacenter_blackwell
 
     def sm_count(self) -> int:
-        """How many SMs it is using. An engine may change that between steps."""
         return self._module.get_num_sms()
 
     def schedule(self, lengths: Tensor, requests: Tensor | None) -> Tensor:
@@ -41,17 +38,8 @@ class DeepGemm:
             self._lengths(lengths), self._page_size, self.sm_count(), **options
         )
 
-    def paged(
-        self,
-        query: Query,
-        index: Tensor,
-        weights: Tensor,
-        lengths: Tensor,
-        table: Tensor,
-        schedule: Tensor,
-        requests: Tensor | None,
-    ) -> Tensor:
-        """`lengths` is [rows, tokens in a row]; `query` and `weights` are flat."""
+    def paged(self, query: Query, index: Tensor, weights: Tensor, paging: Paging) -> Tensor:
+        lengths, table, schedule, requests = paging
         values, scales = (None if part is None else part.unflatten(0, lengths.shape) for part in query)
         options: dict[str, object] = {"clean_logits": False} if self._cleans else {}
         if requests is not None:
@@ -60,12 +48,11 @@ class DeepGemm:
         width = table.shape[1] * self._page_size
         return self._paged(q, index.unsqueeze(2), weights, self._lengths(lengths), table, schedule, width, **options)
 
-    def ragged(self, query: Query, keys: Tensor, scales: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """Every token against the first `ends[token]` of the same contiguous keys."""
+    def ragged(self, query: Query, keys: Tensor, scales: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
         assert self._ragged is not None
         options = {"clean_logits": False} if self._cleans else {"max_seqlen_k": len(keys)}
         q = query if self._takes_pairs else query[0]
-        return self._ragged(q, (keys, scales), weights, torch.zeros_like(ends), ends, **options)
+        return self._ragged(q, (keys, scales), weights, bounds[0], bounds[1], **options)
 
     def _lengths(self, lengths: Tensor) -> Tensor:
         return lengths[:, -1].contiguous() if self._flat_lengths else lengths

@@ -1,111 +1,138 @@
-"""What goes before and after a vendor's attention kernel: in one Triton launch each, or else in torch.
+"""What goes before and after a vendor's attention kernel, in torch. A subclass has each as one Triton launch.
 
-FlashMLA skips exactly -1, and follows any other slot out of the cache, so its slots are cleaned.
-
-FlashInfer takes a row's valid slots first, and their count, so its slots are packed. Two more things are mended:
-
-- Its packed kernel (`guard`) loads slot 0 in place of each missing entry and multiplies it by zero, so a NaN there
-  reaches every short row. That slot's NaN bytes are zeroed for the length of the call. A written row has none.
-- trtllm-gen cannot take an empty row, so it is given slot 0 and its result is thrown away.
+Vendors follow a slot out of the cache, take only some widths and head counts, and want the query in one piece. Each has
+its own base for the LSE, and its own result for an empty row.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from mla_dispatch.arithmetic import ceil_div
+from mla_dispatch.arithmetic import round_up
+from mla_dispatch.formats.base import VECTOR_BYTES
+from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.glue import Glue, compact
 
 
 class Packed(NamedTuple):
-    slots: Tensor
-    counts: Tensor
-    lengths: Tensor  # the counts, as the kernel can take them
-    saved: Tensor  # slot 0's bytes, to be put back
+    q: Tensor
+    sink: Tensor | None
+    slots: Tensor  # the valid ones, then -1
+    near_slots: Tensor | None
+    counts: Tensor  # of valid slots in both lists
+    lengths: Tensor
+    near_lengths: Tensor
+    rest: Tensor | None  # the slots past the last whole tile
+    both: Tensor | None  # `near_slots` and `slots`, if they are joined
 
 
-def _capacity(kv: Tensor) -> int:
-    return kv.shape[0] * kv.shape[1]
+class Outcome(NamedTuple):
+    """What a vendor gave for the padded heads, and what is left to apply to it. All of it is dense."""
 
-
-def slot_cleaner(binding: Binding, width: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """(kv, slots) -> rows of `width` in which whatever is not in the cache is -1."""
-    topk = binding.problem.spec.topk
-
-    def in_torch(kv: Tensor, slots: Tensor) -> Tensor:
-        slots = slots.masked_fill(slots >= _capacity(kv), -1).clamp_(min=-1)
-        return slots if width == topk else torch.nn.functional.pad(slots, (0, width - topk), value=-1)
-
-    if not binding.use_triton:
-        return in_torch
-    from mla_dispatch.kernels.triton import launch
-    from mla_dispatch.kernels.triton import slots as kernels
-
-    clean, blocks = (
-        launch.load(kernels.clean_program(topk, width), binding.device),
-        ceil_div(width, kernels.BLOCK.value),
-    )
-
-    def in_triton(kv: Tensor, slots: Tensor) -> Tensor:
-        out = slots.new_empty((len(slots), width))
-        clean(len(slots), blocks, given=slots, out=out, capacity=_capacity(kv))
-        return out
-
-    return in_triton
+    out: Tensor
+    lse: Tensor | None = None  # infinite or below -1e29 for an empty row
+    log_base: float = math.e
+    counts: Tensor | None = None  # if the vendor leaves an empty row undefined
+    sink: Tensor | None = None
+    rest: tuple[Tensor, Tensor | None] | None = None  # attention over `Packed.rest`
 
 
 class Packer:
-    def __init__(self, binding: Binding, width: int, guard: bool) -> None:
-        self._width = width
-        self._guard = guard
-        self._layout = binding.problem.kv_layout
+    """`tile`: only whole tiles of slots stay in the list. `never_empty`: a token with no slot gets slot 0.
+    `joined`: the window's list comes first in one table, and `lengths` counts all its columns too."""
 
-    def pack(self, kv: Tensor, slots: Tensor) -> Packed:
-        valid = (slots >= 0) & (slots < _capacity(kv))
-        counts = valid.sum(1, dtype=torch.int32)
-        in_order = slots.where(valid, -1).gather(1, (~valid).argsort(dim=1, stable=True))
-        packed = torch.nn.functional.pad(in_order, (0, self._width - slots.shape[1]), value=-1)
-        row, scales = kv[0, 0, : self._layout.rope_offset], self._layout.latent_dim
-        if not self._guard:
-            packed[:, 0].clamp_(min=0)
-            return Packed(packed, counts, counts.clamp(min=1), row)
-        saved = row.clone()
-        for part in (row[:scales], row[scales + 3 :: 4]):  # e4m3 values, and the top byte of each scale
-            part.masked_fill_(part & 0x7F == 0x7F, 0)
-        return Packed(packed, counts, counts, saved)
+    def __init__(self, latent_dim: int, tile: int = 1, never_empty: bool = False, joined: bool = False) -> None:
+        self.latent_dim, self.tile, self.never_empty, self.joined = latent_dim, tile, never_empty, joined
 
-    def finish(self, kv: Tensor, packed: Packed, out: Tensor, lse: Tensor | None) -> None:
-        """In place: empty rows become zeros and -inf, and the LSE goes from base 2 to base e."""
-        empty = (packed.counts == 0)[:, None]
-        out.masked_fill_(empty[..., None], 0)
+    def pack(self, args: AttendArgs, heads: int, width: int, near_width: int = 0) -> Packed:
+        q, sink, empty, tokens = args.q, args.sink, args.slots.new_empty, args.q.shape[0]
+        if heads != q.shape[1] and sink is not None:
+            sink = sink.new_empty(heads)
+        if heads != q.shape[1] or args.q_rope is not None or not q.is_contiguous():
+            q = q.new_empty((tokens, heads, q.shape[2] + (0 if args.q_rope is None else args.q_rope.shape[2])))
+        near = both = None
+        if self.joined and args.window_slots is not None:
+            both = empty((tokens, near_width + width))
+            near, slots = both.split([near_width, width], 1)
+        else:
+            slots = empty((tokens, width))
+            near = None if args.window_slots is None else empty((tokens, near_width))
+        counts, lengths, near_lengths = empty((3, round_up(tokens, VECTOR_BYTES // 4)))[:, :tokens]
+        rest = empty((tokens, self.tile)) if self.tile > 1 else None
+        packed = Packed(q, sink, slots, near, counts, lengths, near_lengths, rest, both)
+        self._fill(args, packed)
+        return packed
+
+    def finish(self, args: AttendArgs, outcome: Outcome) -> tuple[Tensor, Tensor | None]:
+        given, (tokens, heads, _) = outcome.out, args.q.shape
+        padded = given.shape[1] != heads
+        if not (padded or args.want_lse or any(x is not None for x in (outcome.counts, outcome.sink, outcome.rest))):
+            return given, None
+        out = args.out
+        if out is None:
+            out = given.new_empty((tokens, heads, given.shape[2])) if padded else given
+        lse = given.new_empty((tokens, heads), dtype=torch.float32) if args.want_lse else None
+        self._mend(outcome, out, lse)
+        return out, lse
+
+    @torch.no_grad()
+    def _fill(self, args: AttendArgs, packed: Packed) -> None:
+        missing = packed.q.shape[1] - args.q.shape[1]
+        if packed.q is not args.q:
+            whole = args.q if args.q_rope is None else torch.cat([args.q, args.q_rope], 2)
+            packed.q.copy_(pad(whole, (0, 0, 0, missing)))
+        if missing and packed.sink is not None and args.sink is not None:
+            packed.sink.copy_(pad(args.sink, (0, missing)))
+        packed.lengths.copy_(_pack_list(args.kv, args.slots, packed.slots))
+        first, first_lengths = packed.slots, packed.lengths
+        packed.near_lengths.zero_()
+        if args.window_kv is not None and args.window_slots is not None and packed.near_slots is not None:
+            first, first_lengths = packed.near_slots, packed.near_lengths
+            first_lengths.copy_(_pack_list(args.window_kv, args.window_slots, first))
+        packed.counts.copy_(packed.lengths + packed.near_lengths)
+        if packed.rest is not None:
+            packed.lengths.sub_(packed.lengths % self.tile)
+            columns, ends = torch.arange(packed.slots.shape[1], device=first.device), packed.lengths[:, None]
+            packed.rest.copy_(pad(packed.slots, (0, self.tile), value=-1).gather(1, ends + columns[: self.tile]))
+            packed.slots.masked_fill_(columns >= ends, -1)
+        if self.never_empty:
+            first[:, 0].masked_fill_(packed.counts == 0, 0)
+            first_lengths.masked_fill_(packed.counts == 0, 1)
+        if packed.both is not None:
+            packed.lengths.add_(first.shape[1])
+
+    @torch.inference_mode()  # `out` may be an inference tensor
+    def _mend(self, outcome: Outcome, out: Tensor, lse: Tensor | None) -> None:
+        heads = out.shape[1]
+        log = out.new_zeros(out.shape[:2], dtype=torch.float32)
+        if outcome.lse is not None:
+            log = outcome.lse[:, :heads] * math.log(outcome.log_base)
+            log.masked_fill_(log < -1e29, -torch.inf)
+        if outcome.counts is not None:
+            log.masked_fill_(outcome.counts[:, None] == 0, -torch.inf)
+        outs, logs = [outcome.out[:, :heads]], [log]
+        if outcome.rest is not None and outcome.rest[1] is not None:
+            outs.append(outcome.rest[0][:, :heads])
+            logs.append(outcome.rest[1][:, :heads])
+        merged, log = Glue().merge(outs, logs, outcome.sink)
+        out.copy_(merged)
         if lse is not None:
-            lse.mul_(math.log(2)).masked_fill_(empty, -torch.inf)
-        if self._guard:
-            kv[0, 0, : len(packed.saved)] = packed.saved
+            lse.copy_(log)
 
 
-class TritonPacker(Packer):
-    def __init__(self, binding: Binding, width: int, guard: bool) -> None:
-        from mla_dispatch.kernels.triton import launch
-        from mla_dispatch.kernels.triton import slots as kernels
+def packer_for(binding: Binding, tile: int = 1, never_empty: bool = False, joined: bool = False) -> Packer:
+    if not binding.use_triton:
+        return Packer(binding.problem.spec.kv_lora_rank, tile, never_empty, joined)
+    from mla_dispatch.backends.triton_twins import TritonPacker
 
-        super().__init__(binding, width, guard)
-        self._pack = launch.load(kernels.pack_program(binding.problem.spec.topk, width, guard), binding.device)
-        self._finish = launch.load(kernels.finish_program(guard), binding.device)
-        self._saved = binding.workspace.hold("slot 0", kernels.BLOCK.value)
+    return TritonPacker(binding.device, binding.problem.spec.kv_lora_rank, tile, never_empty, joined)
 
-    def pack(self, kv: Tensor, slots: Tensor) -> Packed:
-        tokens = len(slots)
-        packed, counts, lengths = (slots.new_empty(shape) for shape in ((tokens, self._width), tokens, tokens))
-        results = {"out": packed, "counts": counts, "lengths": lengths, "saved": self._saved}
-        self._pack(tokens, 1, given=slots, first_row=kv, capacity=_capacity(kv), **results)
-        return Packed(packed, counts, lengths, self._saved)
 
-    def finish(self, kv: Tensor, packed: Packed, out: Tensor, lse: Tensor | None) -> None:
-        tokens, heads, _ = out.shape
-        lse, lse_heads = (self._saved.view(torch.float32), 0) if lse is None else (lse, heads)
-        results = {"out": out, "lse": lse, "heads": heads, "lse_heads": lse_heads}
-        self._finish(tokens, 1, counts=packed.counts, first_row=kv, saved=packed.saved, **results)
+def _pack_list(kv: Tensor, given: Tensor, out: Tensor) -> Tensor:
+    valid = (given >= 0) & (given < kv.shape[0] * kv.shape[1])
+    out.copy_(pad(compact(given, valid), (0, out.shape[1] - given.shape[1]), value=-1))
+    return valid.sum(1)

@@ -23,30 +23,18 @@ def padded_heads(heads: int, sizes: Sequence[int]) -> int:
     return next((size for size in sizes if size >= heads), sizes[-1])
 
 
-def pad_heads(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-    """[T, heads, ...] with zero heads added, up to the least of `sizes` that holds them."""
-    missing = padded_heads(tensor.shape[1], sizes) - tensor.shape[1]
-    if not missing:
-        return tensor
-    plain = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    return torch.nn.functional.pad(plain, (0, 0) * (tensor.dim() - 2) + (0, missing)).view(tensor.dtype)
-
-
 def in_blocks(kernel: Attend, most_tokens: int, most_heads: int) -> Attend:
-    """Lifts a kernel's limits on tokens and heads. The kernel may return views of its padded results."""
+    """Lifts a kernel's limits on tokens and heads. It gets pieces of the query with their strides."""
 
     def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
-        q, slots, out, want_lse = args.q, args.slots, args.out, args.want_lse
+        q, out, want_lse = args.q, args.out, args.want_lse
         tokens, heads = q.shape[:2]
         if tokens <= most_tokens and heads <= most_heads:
-            result, lse = kernel(args)
-            if out is None:
-                result = result.contiguous()
-            return result, None if lse is None else lse.contiguous()
+            return kernel(args)
         lse = q.new_empty((tokens, heads), dtype=torch.float32) if want_lse else None
         for rows in pieces(0, tokens, most_tokens):
             for group in pieces(0, heads, most_heads):
-                part, part_lse = kernel(replace(args, q=q[rows, group].contiguous(), slots=slots[rows], out=None))
+                part, part_lse = kernel(_piece(args, rows, group))
                 if out is None:
                     out = part.new_empty((tokens, heads, part.shape[2]))
                 out[rows, group] = part
@@ -56,3 +44,15 @@ def in_blocks(kernel: Attend, most_tokens: int, most_heads: int) -> Attend:
         return out, lse
 
     return run
+
+
+def _piece(args: AttendArgs, tokens: slice, heads: slice) -> AttendArgs:
+    return replace(
+        args,
+        q=args.q[tokens, heads],
+        slots=args.slots[tokens],
+        out=None,
+        q_rope=None if args.q_rope is None else args.q_rope[tokens, heads],
+        sink=None if args.sink is None else args.sink[heads],
+        window_slots=None if args.window_slots is None else args.window_slots[tokens],
+    )

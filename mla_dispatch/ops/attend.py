@@ -23,6 +23,8 @@ Query = Tensor | tuple[Tensor, Tensor | None]
 Window = tuple[Cache, Tensor]
 
 SAMPLE_WINDOW_PAGE = 256
+WIDEST_FULL_LIST = 2176  # wider ones list every entry, and are mostly empty in all but the longest contexts
+REHEARSED_TOKENS = 512  # warm-up gives a `by_shape` kernel every count up to here
 
 
 @dataclass(slots=True)

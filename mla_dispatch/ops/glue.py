@@ -86,7 +86,7 @@ class Glue:
         visible = batch.visible(batch.block_table.shape[1] * page_size, problem.visibility)[:, None]
         blocks = candidates.gather(1, columns.clamp(min=0).long() // size).long()
         entries = blocks * size + columns % size
-        entries = _compact(entries, (columns >= 0) & (blocks >= 0) & (entries < visible))
+        entries = compact(entries, (columns >= 0) & (blocks >= 0) & (entries < visible))
         out.copy_(_slots(batch, entries, page_size))
         if positions is not None:
             positions.copy_(entries)
@@ -100,7 +100,7 @@ class Glue:
         """Into int32 [T, K]: the positions of a rank's keys among the K best of [ranks, T, K], then -1."""
         least = keys.transpose(0, 1).flatten(1).topk(keys.shape[2], sorted=False).values.amin(1, keepdim=True)
         own = keys[rank]
-        out.copy_(_compact(POSITION_MASK - (own & POSITION_MASK), (own >= least) & (own != NO_KEY)))
+        out.copy_(compact(POSITION_MASK - (own & POSITION_MASK), (own >= least) & (own != NO_KEY)))
 
 
 def ordered_keys(scores: Tensor) -> Tensor:
@@ -135,5 +135,5 @@ def _slots(batch: Batch, rows: Tensor, page_size: int) -> Tensor:
     return slots_of_rows(batch, batch.requests(), rows, page_size)
 
 
-def _compact(values: Tensor, kept: Tensor) -> Tensor:
+def compact(values: Tensor, kept: Tensor) -> Tensor:
     return values.where(kept, -1).gather(1, (~kept).byte().argsort(dim=1, stable=True))

@@ -22,6 +22,10 @@ from mla_dispatch.problem import Problem
 QUERY_DTYPES = (torch.bfloat16, torch.float8_e4m3fn)
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16)
 ROW_ALIGNMENT = VECTOR_BYTES // 4
+SCHEDULE_ROWS = (
+    32,
+    1024,
+)  # a vendor's scheduler is compiled for each multiple of the first, and is given at most the last
 
 
 @dataclass(slots=True)

@@ -100,6 +100,9 @@ def _flashinfer(build: Build) -> Iterator[str]:
         raise UnsupportedError("it has no MLA decode function")
     if distributions("flashinfer_jit_cache", sys.path):
         yield PREBUILT
+    # Without this header, SM120 reads slot 0 in place of a missing entry.
+    if build.installation.files("data/include/flashinfer/attention/sparse_mla_sm120/common/zero_row.cuh"):
+        yield "zero_row"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -123,6 +126,12 @@ def _diagnose_flashinfer(version: str | None, error: str) -> tuple[str, str | No
 
 
 FLASHMLA_SYMBOLS = ("flash_mla_with_kvcache", "flash_mla_sparse_fwd", "get_mla_metadata")
+FLASHINFER_SYMBOLS = (
+    "mla.trtllm_batch_decode_with_kv_cache_mla",
+    "mla.trtllm_batch_decode_sparse_mla_dsv4",
+    "fp8_paged_mqa_logits",
+    "sm120_paged_mqa_logits.fp8_paged_mqa_logits",
+)
 DEEPGEMM_SYMBOLS = (
     "fp8_paged_mqa_logits",
     "fp8_mqa_logits",
@@ -157,7 +166,7 @@ COPIES = (
         "flashinfer",
         "flashinfer(_python)?",
         _flashinfer,
-        ("mla.trtllm_batch_decode_with_kv_cache_mla",),
+        FLASHINFER_SYMBOLS,
         diagnose=_diagnose_flashinfer,
     ),
     Copy(

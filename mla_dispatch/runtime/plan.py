@@ -24,6 +24,7 @@ from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.compiled import Tracer
 from mla_dispatch.runtime.executor import Executor
+from mla_dispatch.runtime.rehearsal import Rehearsal
 from mla_dispatch.runtime.warmup import CacheLayout, Warmup
 from mla_dispatch.spec import ModelSpec
 from mla_dispatch.state import switch
@@ -62,6 +63,7 @@ class Plan:
         self.max_tokens = problem.max_tokens
         self.max_context = problem.max_context
         self._layouts = {CacheLayout(CacheTraits(), problem.page_size)}
+        self._rehearsal = Rehearsal()
         self._traced = Tracer(self)
 
     @property
@@ -98,6 +100,7 @@ class Plan:
         layouts = list(self._layouts)
         for layout in layouts:
             self._on_device(Warmup(self._executor_of, layout, layouts, self.device).run, max_next_n)
+        self._on_device(self._rehearsal.run, self._executor_of)
 
     def upload(self, values: HostInts, *, out: Tensor | None = None) -> Tensor:
         """A block table, lengths or slots from the host, as int32 on the device. Never waits for the GPU."""
@@ -287,6 +290,9 @@ class Plan:
             self._executor_of(layout.traits.with_window(other.traits))
             self._executor_of(other.traits.with_window(layout.traits))
         self._layouts.add(layout)
+        self._rehearsal.add(cache, layout.traits)
+        if self._rehearsal.has_run and not is_capturing(self.device):
+            self._on_device(self._rehearsal.run, self._executor_of)
         return cache
 
     def _traits_of(self, cache: Cache) -> CacheTraits:

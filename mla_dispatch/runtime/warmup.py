@@ -21,6 +21,7 @@ from mla_dispatch.ops.select import SelectArgs
 from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.problem import CacheTraits, Problem
 from mla_dispatch.runtime.executor import Executor
+from mla_dispatch.runtime.rehearsal import rehearse_scores
 
 SCRATCH_PAGES = 2
 
@@ -76,6 +77,7 @@ class Warmup:
         if self._scratch.index is not None and (self._compiles("scores") or self._compiles("top_k")):
             for batch in self._batches(counts, max_next_n):
                 self._select(batch)
+            rehearse_scores(self._executor, self._scratch.index)
         if type(self._executor.glue) is not Glue:
             for tokens in counts:
                 self._glue(tokens)

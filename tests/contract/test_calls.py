@@ -5,6 +5,9 @@ import pytest
 from tests.contract.releases import check
 
 FLASHINFER = ["0.6.13", "0.6.14", "0.6.18.post1", "0.7.8"]
+TRTLLM, SCORES = "flashinfer_trtllm.py", "flashinfer_scores.py"
+OLD_PACKED = "flashinfer_packed.py::TestEveryRelease", "flashinfer_packed.py::TestBefore07"
+NEW_PACKED = "flashinfer_packed.py::TestEveryRelease", "flashinfer_packed.py::TestFrom07"
 FP8, FP4 = "deepgemm.py::TestFp8", "deepgemm.py::TestFp4"
 
 
@@ -15,10 +18,12 @@ def on(sm, release, *selection):
 @pytest.mark.parametrize(
     ("release", "sm", "selection"),
     [
-        *(on(100, f"flashinfer-python-{version}", "flashinfer_trtllm.py") for version in FLASHINFER),
-        on(103, "flashinfer-python-0.7.8", "flashinfer_trtllm.py"),
-        *(on(120, f"flashinfer-python-{version}", "flashinfer_packed.py") for version in FLASHINFER[1:]),
-        on(121, "flashinfer-python-0.6.18.post1", "flashinfer_packed.py"),
+        *(on(100, f"flashinfer-python-{version}", f"{TRTLLM}::TestEveryRelease") for version in FLASHINFER[:2]),
+        on(100, "flashinfer-python-0.6.18.post1", TRTLLM),
+        *(on(sm, "flashinfer-python-0.7.8", TRTLLM, SCORES) for sm in (100, 103)),
+        *(on(120, f"flashinfer-python-{version}", *OLD_PACKED) for version in FLASHINFER[1:3]),
+        on(120, "flashinfer-python-0.7.8", *NEW_PACKED, SCORES),
+        on(121, "flashinfer-python-0.7.8", *NEW_PACKED),
         *(on(sm, "sgl-flash-mla-1.0.0", "flashmla.py") for sm in (90, 100, 103)),
         on(90, "sgl-deep-gemm-0.1.3", FP8),
         on(90, "sgl-deep-gemm-0.2.5", FP8),

@@ -9,7 +9,7 @@ from mla_dispatch.probing.cards import suppose
 from mla_dispatch.problem import CacheTraits
 from mla_dispatch.runtime.planner import Request, decide_request, require_served
 from tests.contract.releases import LIBRARY_SETS, RECORDS
-from tests.vendors.cases import spec_of
+from tests.vendors.cases import V4, spec_of
 
 
 def decide(
@@ -156,3 +156,25 @@ def test_without_our_cuda_kernels_the_vendors_come_before_triton():
     decision = decide("flashinfer-0.6.18", 90, "fp8", spec=spec_of(num_heads=16), disable=["cuda"])
     assert [band.rule.backend for band in decision.routes["attend"]] == ["triton", "flashmla"]
     assert vendor_for(decision, "scores") == "deep_gemm"
+
+
+@pytest.mark.parametrize(
+    ("sm", "name", "dtype", "rule"),
+    [
+        *on(WORKSTATION, "flashinfer-0.7.8", "fp8", "flashinfer-v4-sm120"),
+        *on(WORKSTATION, "flashinfer-0.6.18", "fp8", None),
+        *on(DATACENTER, "flashinfer-0.7.8", "fp8", "flashmla-v4-sm100"),
+        *on(DATACENTER, "vllm-0.35", "fp8", "flashmla-v4-sm100"),
+        *on(DATACENTER, "flashinfer-0.6.18", "bf16", "flashinfer-v4-sm100"),
+        *on(DATACENTER, "flashinfer-0.6.14", "bf16", None),
+    ],
+)
+def test_which_vendor_attends_for_deepseek_v4(sm, name, dtype, rule):
+    first = decide(name, sm, dtype, spec=spec_of(64, topk=512, **V4)).routes["attend"][0].rule
+    assert (first.id if first.backend in VENDORS else None) == rule
+
+
+@pytest.mark.parametrize("sm", on(DATACENTER))
+def test_flashinfer_scores_where_deepgemm_wants_other_scales(sm):
+    routes = decide("flashinfer-0.7.8", sm, spec=spec_of(index_ratio=4)).routes
+    assert [band.rule.id for band in routes["scores"]] == ["flashinfer-scores-sm100"]

@@ -12,8 +12,9 @@ def bind(request, device):
     torch.manual_seed(0)
     as_sm = None if request.param == "own tiles" else 120
 
-    def make(cache_format="fp8_ds_mla", heads=16, index_heads=64, topk=2048, rope_dim=64, **options):
-        problem = Problem(ModelSpec(heads, index_heads, topk, 0.1352, rope_dim=rope_dim), cache_format, **options)
+    def make(cache_format="fp8_ds_mla", heads=16, index_heads=64, topk=2048, **options):
+        of_spec = {name: options.pop(name) for name in ModelSpec.__dataclass_fields__ if name in options}
+        problem = Problem(ModelSpec(heads, index_heads, topk, 0.1352, **of_spec), cache_format, **options)
         return binding_for(problem, device, as_sm)
 
     return make

@@ -9,6 +9,7 @@ from mla_dispatch.formats.index import quantize_index_fp4
 
 NAN_BYTE = 0xFF
 GARBAGE_PAGES = (2**31 - 1, -7)
+V4 = {"kv_lora_rank": 448, "value_dim": 512, "sinks": True, "window": 128, "index_heads": 0}
 
 
 def spec_of(num_heads=16, index_heads=64, topk=2048, **more):
@@ -26,10 +27,11 @@ def randn(plan, *shape, dtype=torch.bfloat16):
     return torch.randn(shape, device=plan.device).to(dtype)
 
 
-def poisoned_cache(plan, pages):
-    cache = plan.allocate_cache(pages)
+def poisoned_cache(plan, pages, **options):
+    cache = plan.allocate_cache(pages, **options)
     cache.kv.view(torch.uint8).fill_(NAN_BYTE)
-    cache.index.fill_(NAN_BYTE)
+    if cache.index is not None:
+        cache.index.fill_(NAN_BYTE)
     return cache
 
 
@@ -40,18 +42,18 @@ def write_random(plan, cache, slots):
         latent, rope, key = (
             randn(plan, len(part), width) * gain for width in (spec.kv_lora_rank, spec.rope_dim, spec.index_dim)
         )
-        plan.write(cache, latent, rope, key, part)
+        plan.write(cache, latent, rope if spec.rope_dim else None, None if cache.index is None else key, part)
 
 
-def attention_case(plan, tokens, context=3000):
-    """(cache, q, slots). Page 0 is NaN. Rows are full, short, holed, empty and partly outside the cache, in turn."""
-    torch.manual_seed(tokens + context)
-    spec, page_size, device = plan.spec, plan.page_size, plan.device
-    cache = poisoned_cache(plan, context // page_size + 3)
+def pool_case(plan, tokens, context, width, page_size=None):
+    """(cache, slots). Page 0 is NaN. Rows are full, short, holed, empty and partly outside the cache, in turn."""
+    options, device = {"page_size": page_size, "index": False} if page_size else {}, plan.device
+    page_size = page_size or plan.page_size
+    cache = poisoned_cache(plan, context // page_size + 3, **options)
     written = torch.arange(page_size, page_size + context, dtype=torch.int32, device=device)
     write_random(plan, cache, written)
-    slots = torch.full((tokens, spec.topk), -1, dtype=torch.int32, device=device)
-    count = min(spec.topk, context)
+    slots = torch.full((tokens, width), -1, dtype=torch.int32, device=device)
+    count = min(width, context)
     for token in range(tokens):
         slots[token, :count] = written[torch.randperm(context, device=device)[:count]]
     slots[1::6, count // 3 + 1 :] = -1
@@ -59,12 +61,37 @@ def attention_case(plan, tokens, context=3000):
     slots[2::6, 1::3] = -1
     slots[3::6] = -1
     slots[4::6, 0], slots[4::6, 1], slots[4::6, 2] = -5, cache.num_pages * page_size, 2**31 - 1
-    return cache, randn(plan, tokens, spec.num_heads, spec.head_dim), slots
+    return cache, slots
 
 
-def assert_attends(plan, cache, q, slots, result=None):
-    out, lse = result or plan.attend(cache, q, slots, return_lse=True)
-    expected, expected_lse = reference.attend(cache.kv, q, slots, plan.spec.softmax_scale)
+def attention_case(plan, tokens, context=3000):
+    torch.manual_seed(tokens + context)
+    cache, slots = pool_case(plan, tokens, context, plan.spec.slot_width)
+    return cache, randn(plan, tokens, plan.spec.num_heads, plan.spec.head_dim), slots
+
+
+def sink_of(plan):
+    sink = 3 + 2 * randn(plan, plan.spec.num_heads, dtype=torch.float32)
+    sink[0] = -torch.inf
+    return sink
+
+
+def with_gaps(plan, cache, gap):
+    """The same pages, `gap` bytes further apart."""
+    pages, page_size, row = cache.kv.shape
+    stride = cache.kv.stride(0) + gap
+    kv = cache.kv.new_full((pages * stride,), NAN_BYTE).as_strided((pages, page_size, row), (stride, row, 1))
+    return plan.wrap_cache(kv.copy_(cache.kv), None)
+
+
+def assert_attends(plan, cache, q, slots, result=None, sink=None, window=None):
+    spec, near = plan.spec, window and (window[0].kv, window[1])
+    options = {"value_dim": spec.value_dim, "sink": sink, "window": near}
+    expected, expected_lse = reference.attend(cache.kv, q, slots, spec.softmax_scale, spec.kv_lora_rank, **options)
+    out, lse = result or plan.attend(cache, q, slots, sink=sink, window=window, return_lse=True)
+    if result is None and (sink is not None or window is not None):
+        halves = q.split([spec.kv_lora_rank, spec.rope_dim], 2)
+        assert reference.relative_error(plan.attend(cache, halves, slots, sink=sink, window=window), expected) < 5e-3
     assert out.is_contiguous()
     assert reference.relative_error(out, expected) < 5e-3
     torch.testing.assert_close(lse.double(), expected_lse, atol=5e-3, rtol=0)
@@ -99,11 +126,11 @@ def index_query(plan, tokens):
     return q, randn(plan, tokens, spec.index_heads, dtype=torch.float32)
 
 
-def assert_scores(cache, q, weights, batch, scores, every=1):
+def assert_scores(cache, q, weights, batch, scores, every=1, ratio=1):
     query_lens = batch.query_lens or [batch.next_n] * len(batch.seq_lens)
     rows = list(enumerate(reference.visible_lengths(batch.seq_lens.tolist(), query_lens)))
     assert scores.shape == (len(rows), batch.block_table.shape[1] * cache.index.shape[1])
     for token, (request, visible) in rows[::every] + rows[-1:]:
-        if visible:
+        if visible := visible // ratio:
             expected = reference.score_row(cache.index, batch.block_table[request], visible, q[token], weights[token])
             assert reference.relative_error(scores[token, :visible], expected) < 2e-3, f"token {token}"

@@ -11,14 +11,14 @@ pytestmark = pytest.mark.gpu
 LENGTHS = [100, 0, 131072, 1, -3, 8191, 0]
 
 
-def deepgemm_plan(index_heads=64, **options):
-    spec = spec_of(index_heads=index_heads)
-    return plan_or_skip(spec, {"scores": "deepgemm"}, max_tokens=4096, max_context=140000, **options)
+def deepgemm_plan(index_heads=64, ratio=1, **options):
+    spec = spec_of(index_heads=index_heads, index_ratio=ratio)
+    return plan_or_skip(spec, {"scores": "deepgemm"}, max_tokens=4096, max_context=140000 * ratio, **options)
 
 
 def check(plan, cache, batch, every=1):
     q, weights = index_query(plan, batch.num_tokens)
-    assert_scores(cache, q, weights, batch, plan.scores(cache, q, weights, batch), every)
+    assert_scores(cache, q, weights, batch, plan.scores(cache, q, weights, batch), every, plan.spec.index_ratio)
 
 
 @pytest.mark.parametrize("next_n", [1, 2, 3, 4])
@@ -42,6 +42,21 @@ def test_many_requests(requests, next_n):
     plan = deepgemm_plan(disable=["triton"])
     cache, table, seq_lens = paged_keys(plan, [request * 37 % 700 * (request % 5 > 0) for request in range(requests)])
     check(plan, cache, md.Batch.decode(table, seq_lens, next_n))
+
+
+@pytest.mark.parametrize("ratio", [2, 4])
+def test_compressed_keys(ratio):
+    plan = deepgemm_plan(16, ratio)
+    cache, table, entries = paged_keys(plan, LENGTHS)
+    seq_lens = entries * ratio + torch.arange(len(LENGTHS), dtype=torch.int32, device=plan.device) % ratio
+    for next_n in (1, 2, 3):
+        check(plan, cache, md.Batch.decode(table, seq_lens, next_n))
+    query_lens = [100 * ratio, 1, 131, 1, 0, 3, 0]
+    batch = md.Batch.ragged(table, seq_lens, query_lens)
+    check(plan, cache, batch, every=3)
+    q, weights = index_query(plan, batch.num_tokens + 5)
+    on_device = md.Batch.ragged(table, seq_lens, seq_lens.new_tensor(query_lens), num_tokens=len(q))
+    assert_scores(cache, q, weights, batch, plan.scores(cache, q, weights, on_device)[:-5], 3, ratio)
 
 
 def test_strided_pages_tables_and_lengths():

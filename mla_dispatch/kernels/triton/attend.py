@@ -22,7 +22,7 @@ from mla_dispatch.kernels.triton.host import Pool, Tile
 from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, power_of_two, to_bf16
 from mla_dispatch.kernels.variant import Variant, example
-from mla_dispatch.ops.attend import Attend, AttendArgs
+from mla_dispatch.ops.attend import WIDEST_FULL_LIST, Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.picking import EVERY_TOKEN
 from mla_dispatch.probing.environment import Gpu
@@ -36,7 +36,6 @@ SCAN = tl.constexpr(1024)
 LN_2 = tl.constexpr(math.log(2))
 MOST_SPLITS = 32
 MERGE_DIMS = 256
-WIDEST_FULL_LIST = 2176  # wider ones list every entry, and are mostly empty in all but the longest contexts
 
 # By (large shared memory, heads in a block).
 TILES = {

@@ -36,6 +36,20 @@ def await_inputs(SM: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_inputs_only(SM: tl.constexpr) -> None:
+    """Or with this, before a vendor's kernel, which may read before it waits and so must not start early."""
+    if SM >= FIRST_SM_WITH_OVERLAP:
+        gdc_wait()
+
+
+@triton.jit
+def compacted(kept: tl.tensor, columns: tl.tensor, before: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Places in a row of `width`, from the front for those kept and from the back for the others, and the new count."""
+    rank = before + tl.cumsum(kept.to(tl.int32), 0)
+    return tl.where(kept, rank - 1, width - 1 - (columns - rank)), tl.max(rank)
+
+
+@triton.jit
 def load_integers(tensor: Integers, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As int32, saturating, with -1 for every negative value and where masked."""
     words = tensor.start.to(tl.pointer_type(tl.int32)) + at.to(tl.int64) * tensor.words

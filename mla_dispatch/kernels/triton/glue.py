@@ -50,7 +50,7 @@ def merge_parts(
         peak = tl.maximum(peak, logs[part])
     base, total, result = tl.where(peak == -INFINITY, 0.0, peak), 0.0, tl.zeros([VALUES], tl.float32)
     for part in tl.static_range(PARTS):
-        values = tl.load(outs[part] + row * width + columns, (columns < width) & (logs[part] != -INFINITY), 0.0)
+        values = tl.load(outs[part] + row * width + columns, columns < tl.where(logs[part] == -INFINITY, 0, width), 0.0)
         share = tl.exp(logs[part] - base)
         total, result = total + share, result + share * values.to(tl.float32)
     whole = total

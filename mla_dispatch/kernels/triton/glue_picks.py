@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, locate, slots_of_rows, visible_rows
+from mla_dispatch.kernels.triton.common import (
+    await_inputs,
+    compacted,
+    dynamic_range,
+    locate,
+    slots_of_rows,
+    visible_rows,
+)
 from mla_dispatch.kernels.triton.glue_slots import COLUMNS
 from mla_dispatch.kernels.triton.host import BatchView
 from mla_dispatch.kernels.triton.launch import Program, program
@@ -42,13 +49,6 @@ def block_maxima(
 
 
 @triton.jit
-def _compacted(kept: tl.tensor, columns: tl.tensor, before: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Places in a row of `width`, from the front for those that are kept and from the back for the others."""
-    rank = before + tl.cumsum(kept.to(tl.int32), 0)
-    return tl.where(kept, rank - 1, width - 1 - (columns - rank)), tl.max(rank)
-
-
-@triton.jit
 def candidate_slots(
     picked: tl.tensor,
     width: tl.tensor,
@@ -75,7 +75,7 @@ def candidate_slots(
         entries = block.to(tl.int64) * size + pick % size
         kept = (block >= 0) & (entries < length)
         slots = slots_of_rows(batch, request, entries.to(tl.int32), page_size, kept)
-        places, count = _compacted(kept, columns, count, width)
+        places, count = compacted(kept, columns, count, width)
         tl.debug_barrier()  # `out` may be `picked`, so only what has been read is written
         tl.store(out + places, slots, kept)
         tl.store(positions + places, entries.to(tl.int32), kept & (want_positions != 0))
@@ -133,7 +133,7 @@ def keep_best(
         count = tl.where(above >= width, above, count)
     own = tl.load(keys + (rank * tokens + token) * width + columns, columns < width, NO_KEY)
     kept = (own >= low) & (own != NO_KEY)
-    places, _ = _compacted(kept, columns, 0, width)
+    places, _ = compacted(kept, columns, 0, width)
     positions = tl.where(kept, POSITION_MASK - (own & POSITION_MASK).to(tl.int32), -1)
     tl.store(out + token * width + places, positions, columns < width)
 

@@ -43,7 +43,7 @@ def token_map(
         passed = ends[None, :] <= token[:, None]
         request += tl.sum(passed.to(tl.int32), 1)
         end = tl.minimum(end, tl.min(tl.where(passed, NOT_A_TOKEN, ends[None, :]), 1))
-        before = tl.minimum(tl.max(ends), tokens)
+        before = tl.minimum(tl.max(ends), 2 * tokens)  # past the end of any request that has a token
     tl.store(out + token, tl.minimum(request, requests - 1), token < tokens)
     tl.store(out + tokens + token, tl.where(end == NOT_A_TOKEN, NOT_A_TOKEN, end - 1 - token), token < tokens)
 

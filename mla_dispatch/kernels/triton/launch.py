@@ -24,6 +24,7 @@ from mla_dispatch.streams import raw_stream
 FIRST_SM_WITH_OVERLAP = 90
 LAST_SM_WITHOUT_WGMMA = 89
 FIRST_CONSUMER_BLACKWELL = 120
+TENSOR_MEMORY_COLUMNS = 512
 _INTERPRETER = threading.Lock()  # it keeps the running block in a global
 
 # (blocks along x, blocks along y, **the arguments in the signature)
@@ -93,6 +94,12 @@ def _compile_for(program: Program, device: torch.device, gpu: Gpu | None) -> Any
     binary = compile_program(program, supposed)
     binary.kernel = binary.asm["ptx"].encode()  # the driver assembles it
     return binary
+
+
+def blocks_that_fit(program: Program, sm: int, wanted: int) -> int:
+    """On an SM, by tensor memory. Only SM100 has any, and how much a kernel takes depends on Triton's release."""
+    columns = compile_program(program, sm).metadata.tmem_size if sm // 10 == 10 else 0
+    return min(wanted, TENSOR_MEMORY_COLUMNS // max(columns or 0, 1))
 
 
 def is_interpreted(kernel: Any) -> bool:

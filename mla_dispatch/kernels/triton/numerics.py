@@ -11,6 +11,8 @@ from mla_dispatch.formats import index, scaling
 FIRST_SM_WITH_E4M3 = tl.constexpr(89)
 E4M3_MAX = tl.constexpr(scaling.E4M3_MAX)
 INDEX_MIN_AMAX = tl.constexpr(index.INDEX_MIN_AMAX)
+FP4_GROUP = tl.constexpr(index.FP4_GROUP)
+E2M1_MAX = tl.constexpr(index.E2M1_MAX)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -61,6 +63,21 @@ def quantize_index(values: tl.tensor, SM: tl.constexpr) -> tuple[tl.tensor, tl.t
     values = values.to(tl.float32)
     exponent = scale_exponent(tl.maximum(tl.max(tl.abs(values), 1), INDEX_MIN_AMAX), E4M3_MAX)
     return to_e4m3(values * power_of_two(254 - exponent)[:, None], SM), power_of_two(exponent)
+
+
+@triton.jit
+def quantize_fp4(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The same to pairs of e2m1 [rows, dim / 2], and ue8m0 scales [rows, dim / 32]."""
+    ROWS: tl.constexpr = values.shape[0]
+    DIM: tl.constexpr = values.shape[1]
+    groups = tl.reshape(values.to(tl.float32), [ROWS, DIM // FP4_GROUP, FP4_GROUP])
+    exponent = scale_exponent(tl.maximum(tl.max(tl.abs(groups), 2), INDEX_MIN_AMAX), E2M1_MAX)
+    size = tl.minimum(tl.abs(groups) * power_of_two(254 - exponent)[:, :, None], E2M1_MAX)
+    # e2m1 steps by 0.5 up to 2, by 1 up to 4, then by 2. Adding 2^23 rounds to an even integer.
+    steps = tl.where(size < 2, 2 * size, tl.where(size < 4, size + 2, size * 0.5 + 4))
+    codes = (steps + 8388608.0).to(tl.int32, bitcast=True) & 7
+    low, high = tl.split(tl.reshape(tl.where((groups < 0) & (codes > 0), codes + 8, codes), [ROWS, DIM // 2, 2]))
+    return (low | (high << 4)).to(tl.uint8), exponent.to(tl.uint8)
 
 
 @triton.jit

@@ -5,7 +5,6 @@ tokens evenly, by their real lengths; y counts the spans.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from mla_dispatch.formats.base import alignment_of
 from mla_dispatch.kernels.triton import host
 from mla_dispatch.kernels.triton.common import await_inputs, dynamic_range, load_pages, locate, visible_rows
 from mla_dispatch.kernels.triton.host import BatchView, Tile
-from mla_dispatch.kernels.triton.launch import Launch, Program, load, program
+from mla_dispatch.kernels.triton.launch import Launch, Program, blocks_that_fit, load, program
 from mla_dispatch.kernels.triton.numerics import (
     FIRST_SM_WITH_E4M3,
     INFINITY,
@@ -36,7 +35,6 @@ from mla_dispatch.problem import Problem
 
 SPAN = tl.constexpr(256)
 MOST_GROUP = 4
-QUANTIZE_ROWS = 16
 
 # By (large shared memory, the product's columns: tokens x heads).
 TILES = {
@@ -51,29 +49,6 @@ SIGNATURE = """
     index:*u8/{alignment} index_stride:i64/{alignment} num_pages:i32 q:*{query}/16 weights:*fp32/16
     batch:batch visibility:visibility out:*fp32 out_stride:i64
 """
-QUANTIZE_SIGNATURE = "q:*bf16/16 weights:*fp32/16 q_out:*u8/16 weights_out:*fp32/16 count:i64"
-
-
-@triton.jit
-def quantize_query(
-    q: tl.tensor,
-    weights: tl.tensor,
-    q_out: tl.tensor,
-    weights_out: tl.tensor,
-    count: tl.tensor,
-    DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    SM: tl.constexpr,
-) -> None:
-    """For kernels that take only e4m3 queries. The scales go into the weights."""
-    await_inputs(SM)
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    inside = rows < count
-    cells = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    gains = tl.load(weights + rows, inside)
-    codes, scales = quantize_index(load_bf16(q + cells, inside[:, None], SM), SM)
-    tl.store(q_out.to(tl.pointer_type(tl.uint8)) + cells, codes, inside[:, None])
-    tl.store(weights_out + rows, gains * scales, inside)
 
 
 @triton.jit
@@ -195,10 +170,6 @@ def scores(
         tile = end
 
 
-def quantize_program(problem: Problem) -> Program:
-    return program(quantize_query, QUANTIZE_SIGNATURE, DIM=problem.spec.index_dim, ROWS=QUANTIZE_ROWS)
-
-
 def signature(problem: Problem, quantize: bool) -> str:
     return SIGNATURE.format(alignment=alignment_of(problem.index_layout.page_bytes), query="bf16" if quantize else "u8")
 
@@ -249,22 +220,7 @@ def variants(gpu: Gpu) -> list[Variant]:
         (example(index_heads=32, page_size=16), 0, True),
         (example(index_heads=300, page_size=1), 1, True),
     )
-    found = [Variant(score_program(problem, gpu, next_n, bf16)[0], problem) for problem, next_n, bf16 in cases]
-    return [Variant(quantize_program(usual)), *found]
-
-
-def query_quantizer(binding: Binding) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """(q, fp32 weights) -> (e4m3 q, the weights with its scales folded in), in one launch."""
-    launch = load(quantize_program(binding.problem), binding.device, binding.gpu)
-
-    def run(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if q.dtype == torch.float8_e4m3fn:
-            return q, weights
-        codes, gains, rows = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.empty_like(weights), weights.numel()
-        launch(ceil_div(rows, QUANTIZE_ROWS), 1, q=q, weights=weights, q_out=codes, weights_out=gains, count=rows)
-        return codes, gains
-
-    return run
+    return [Variant(score_program(problem, gpu, next_n, bf16)[0], problem) for problem, next_n, bf16 in cases]
 
 
 def bind(binding: Binding) -> Scores:
@@ -273,7 +229,8 @@ def bind(binding: Binding) -> Scores:
     @functools.cache
     def kernel_for(next_n: int, dtype: torch.dtype) -> tuple[Launch, int, int]:
         chosen, tile = score_program(problem, binding.gpu, next_n, dtype == torch.bfloat16)
-        return load(chosen, device, binding.gpu), tile.keys, tile.blocks_per_sm * host.sm_count(binding.gpu)
+        blocks = blocks_that_fit(chosen, binding.gpu.real_sm if binding.gpu else 0, tile.blocks_per_sm)
+        return load(chosen, device, binding.gpu), tile.keys, blocks * host.sm_count(binding.gpu)
 
     def run(args: ScoresArgs) -> Tensor:
         batch = args.batch

@@ -7,15 +7,15 @@ import triton.language as tl
 
 from mla_dispatch.facts import BF16, FP8_V4, INDEX_FP4
 from mla_dispatch.formats import fp8_ds_mla, fp8_v4
-from mla_dispatch.formats import index as index_formats
 from mla_dispatch.kernels.triton import host
 from mla_dispatch.kernels.triton.common import await_inputs, load_integers, split_slot
 from mla_dispatch.kernels.triton.host import Integers, Pool
 from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import (
     E4M3_MAX,
-    INDEX_MIN_AMAX,
+    FP4_GROUP,
     power_of_two,
+    quantize_fp4,
     quantize_index,
     scale_exponent,
     to_e4m3,
@@ -31,8 +31,6 @@ LATENT_MIN_EXPONENT = tl.constexpr(127 + math.ceil(math.log2(fp8_ds_mla.LATENT_M
 V4_TILE = tl.constexpr(fp8_v4.TILE)
 V4_TILES = tl.constexpr(fp8_v4.SCALE_BYTES)  # the last is the RoPE part, whose scale byte is 0
 V4_MIN_AMAX = tl.constexpr(fp8_v4.MIN_AMAX)
-FP4_GROUP = tl.constexpr(index_formats.FP4_GROUP)
-E2M1_MAX = tl.constexpr(index_formats.E2M1_MAX)
 
 # A cache that is left alone has 0 slots.
 SIGNATURE = """
@@ -68,21 +66,6 @@ def _write_latent(
         tl.store(row + columns, to_e4m3(wide * power_of_two(254 - exponent)[:, None], SM), columns < LATENT)
     else:
         tl.store(row.to(tl.pointer_type(tl.bfloat16)) + columns, values, columns < LATENT)
-
-
-@triton.jit
-def store_fp4(values_out: tl.tensor, scales_out: tl.tensor, key: tl.tensor, DIM: tl.constexpr) -> None:
-    groups = tl.arange(0, DIM // FP4_GROUP)
-    values = tl.load(key + groups[:, None] * FP4_GROUP + tl.arange(0, FP4_GROUP)[None, :]).to(tl.float32)
-    exponent = scale_exponent(tl.maximum(tl.max(tl.abs(values), 1), INDEX_MIN_AMAX), E2M1_MAX)
-    size = tl.minimum(tl.abs(values) * power_of_two(254 - exponent)[:, None], E2M1_MAX)
-    # e2m1 steps by 0.5 up to 2, by 1 up to 4, then by 2. Adding 2^23 rounds to an even integer.
-    steps = tl.where(size < 2, 2 * size, tl.where(size < 4, size + 2, size * 0.5 + 4))
-    codes = (steps + 8388608.0).to(tl.int32, bitcast=True) & 7
-    codes = tl.where((values < 0) & (codes > 0), codes + 8, codes)
-    low, high = tl.split(tl.reshape(codes, [DIM // 2, 2]))
-    tl.store(values_out + tl.arange(0, DIM // 2), (low | (high << 4)).to(tl.uint8))
-    tl.store(scales_out + groups, exponent.to(tl.uint8))
 
 
 @triton.jit
@@ -125,14 +108,15 @@ def write(
 
     if (slot >= 0) & (slot % slots_per_key == slots_per_key - 1) & (slot // slots_per_key < index.slots):
         start, place = split_slot(index, slot // slots_per_key)
-        source = key + token * key_stride
+        values = tl.load(key + token * key_stride + tl.arange(0, DIM)[None, :])
         if FP4:
-            scale_start = start + index.page_size * (DIM // 2)
-            store_fp4(start + place * (DIM // 2), scale_start + place * (DIM // FP4_GROUP), source, DIM)
+            pairs, exponents = quantize_fp4(values)
+            tl.store(start + place * (DIM // 2) + tl.arange(0, DIM // 2)[None, :], pairs)
+            footer = start + index.page_size * (DIM // 2) + place * (DIM // FP4_GROUP)
+            tl.store(footer + tl.arange(0, DIM // FP4_GROUP)[None, :], exponents)
         else:
-            dims = tl.arange(0, DIM)[None, :]
-            codes, scale = quantize_index(tl.load(source + dims), SM)
-            tl.store(start + place * DIM + dims, codes)
+            codes, scale = quantize_index(values, SM)
+            tl.store(start + place * DIM + tl.arange(0, DIM)[None, :], codes)
             tl.store((start + index.page_size * DIM).to(tl.pointer_type(tl.float32)) + place + tl.arange(0, 1), scale)
 
 

@@ -74,7 +74,7 @@ class Kernels(Extension):
         assert ((lengths > 0) & (lengths <= width)).all(), "it would hang, or write past its row"
         self.calls.append(("paged", rows))
         logits, queries = unscored(q, weights, width), dequantize(q, q_scales).flatten(0, 1)
-        for token, length in enumerate(lengths.flatten().tolist()):
+        for token, length in enumerate(lengths.flatten().tolist() if weights.any() else ()):  # zeros warm up
             pages = table[token // next_n, : -(-length // kv.shape[1])]
             if ((pages >= 0) & (pages < len(kv))).all():
                 keys = reference.read_index(kv[:, :, 0], pages)[:length].float()
@@ -115,7 +115,7 @@ class Checks:
 
     def check(self, plan, cache, batch, every=1):
         q, weights = index_query(plan, batch.num_tokens)
-        assert_scores(cache, q, weights, batch, plan.scores(cache, q, weights, batch), every)
+        assert_scores(cache, q, weights, batch, plan.scores(cache, q, weights, batch), every, plan.spec.index_ratio)
 
     @pytest.mark.parametrize(("heads", "next_n"), [(64, 1), (32, 2), (8, 3), (40, 4)])
     def test_decode(self, heads, next_n):
@@ -132,6 +132,20 @@ class Checks:
             ("ragged", 200),
             ("paged", 1),
         ]
+
+    def test_compressed_keys(self):
+        plan = self.plan(index_heads=16, index_ratio=4)
+        cache, table, entries = paged_keys(plan, LENGTHS)
+        self.check(plan, cache, md.Batch.decode(table, 4 * entries + 1, 4))
+        self.check(plan, cache, md.Batch.ragged(table, 4 * entries + 1, [3, 1, 50, 1, 0]), every=3)
+
+    def test_query_lengths_on_the_device(self):
+        plan, query_lens = self.plan(), [3, 0, 50, 1, 0]
+        cache, table, seq_lens = paged_keys(plan, LENGTHS)
+        q, weights = index_query(plan, 60)
+        batch = md.Batch.ragged(table, seq_lens, seq_lens.new_tensor(query_lens), num_tokens=60)
+        scores = plan.scores(cache, q, weights, batch)[:54]
+        assert_scores(cache, q, weights, md.Batch.ragged(table, seq_lens, query_lens), scores, every=3)
 
     def test_many_requests_with_strided_tables_and_lengths(self):
         plan = self.plan(index_heads=32)
@@ -152,6 +166,12 @@ class Checks:
 
 class TestFp8(Checks):
     index_format = "fp8"
+
+    def test_warm_up_meets_every_size_of_scheduler(self):
+        plan = self.plan(index_heads=32, max_tokens=100, max_context=64)
+        plan.warmup(max_next_n=1)
+        sizes = {-(-rows // 32) for name, rows in KERNELS.calls if name == "schedule"}
+        assert sizes == ({1, 2, 3, 4} if SM // 10 == 10 else {1, 32})
 
 
 class TestFp4(Checks):

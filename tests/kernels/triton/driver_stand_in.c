@@ -19,8 +19,8 @@ CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdevi
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
-  printf("grid %u %u threads %u attributes %u stream %zu function %zu arguments %zu %zu %d\n", config->gridDimX,
+  printf("grid %u %u threads %u attributes %u stream %zu function %zu arguments %zu %d %d\n", config->gridDimX,
          config->gridDimY, config->blockDimX, config->numAttrs, (size_t)config->hStream, (size_t)function,
-         *(size_t*)arguments[0], *(size_t*)arguments[1], *(int*)arguments[2]);
+         *(size_t*)arguments[0], *(int*)arguments[1], *(int*)arguments[2]);
   return CUDA_SUCCESS;
 }

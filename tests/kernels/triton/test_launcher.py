@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
-from mla_dispatch.kernels.triton import launch, slots
+from mla_dispatch.kernels.triton import glue_slots, host, launch
 
 utils = SimpleNamespace(
     load_binary=lambda *_: (1, 77, 32, 0, 1024), get_device_properties=lambda _: {"max_shared_mem": 232448}
@@ -29,7 +29,8 @@ triton.runtime.driver.set_active(
 )
 torch.cuda.get_device_capability, launch.raw_stream = lambda _: (9, 0), lambda _: 55
 tensor = SimpleNamespace(data_ptr=lambda: 4096)
-launch.load(slots.clean_program(64, 64), torch.device("cuda", 0))(3, 2, capacity=-9, out=8192, given=tensor)
+run = launch.load(glue_slots.TOKEN_MAP, torch.device("cuda", 0))
+run(3, 2, out=8192, tokens=1, requests=1, step=-9, lengths=host.Integers(tensor, 2))
 """
 
 
@@ -44,9 +45,7 @@ def test_a_launch_reaches_the_driver_as_it_was_given(tmp_path):
     folders = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
     variables = os.environ | folders | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=variables, capture_output=True, text=True)
-    assert done.stdout == "grid 3 2 threads 128 attributes 1 stream 55 function 77 arguments 4096 8192 -9\n", (
-        done.stderr
-    )
+    assert done.stdout == "grid 3 2 threads 512 attributes 1 stream 55 function 77 arguments 4096 2 -9\n", done.stderr
 
 
 def test_a_signature_lists_its_kernels_leading_arguments_in_order():

@@ -3,7 +3,7 @@ import torch
 
 from mla_dispatch.backends import torch_ops
 from mla_dispatch.inputs.cache import allocate
-from mla_dispatch.kernels.triton import scores, write
+from mla_dispatch.kernels.triton import write
 from mla_dispatch.ops.write import WriteArgs
 from mla_dispatch.problem import CacheTraits
 
@@ -22,6 +22,7 @@ def awkward_rows(count, width, device):
     ("slot_type", "options"),
     [
         (torch.int32, {}),
+        (torch.int32, {"cache_format": "fp8_v4", "kv_lora_rank": 448, "page_size": 6}),
         (torch.int64, {"cache_format": "bf16", "page_size": 3}),
         (torch.int64, {"index_format": "fp4", "rope_dim": 0, "page_size": 5}),
         (torch.int32, {"rope_dim": 0, "traits": CacheTraits(padded_rows=True)}),
@@ -32,7 +33,7 @@ def test_bytes_equal_the_codecs(bind, device, slot_type, options):
     problem, pages = binding.problem, 6
     slots = torch.randperm(pages * problem.page_size)[:16]
     slots[5], slots[6], slots[7] = -1, pages * problem.page_size, 2**31 - 1 if slot_type == torch.int32 else 2**32
-    latent, rope, key = (awkward_rows(16, width, device) for width in (512, 64, 128))
+    latent, rope, key = (awkward_rows(16, width, device) for width in (problem.spec.kv_lora_rank, 64, 128))
     pools = []
     for make in (write.bind, torch_ops.write):
         pool = allocate(problem, device, 2 * pages + 2)
@@ -45,12 +46,3 @@ def test_bytes_equal_the_codecs(bind, device, slot_type, options):
         pools.append(pool)
     assert torch.equal(pools[0].kv.view(torch.uint8), pools[1].kv.view(torch.uint8))
     assert torch.equal(pools[0].index, pools[1].index)
-
-
-def test_the_query_quantizer_equals_the_codec(bind, device):
-    q = awkward_rows(21, 128, device).contiguous().view(3, 7, 128)
-    weights = torch.randn(3, 7, device=device)
-    codes, gains = scores.query_quantizer(bind())(q, weights)
-    expected_codes, expected_gains = torch_ops.quantize_query(q, weights)
-    assert torch.equal(codes.view(torch.uint8), expected_codes.view(torch.uint8))
-    assert torch.equal(gains, expected_gains)
