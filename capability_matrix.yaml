@@ -152,6 +152,7 @@ kernels:
         cuda: "12.9"
         install: &flashinfer-07
           - torch: ">=2.12"
+            cuda: ">=13"
             unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
             command: pip install "flashinfer-python>=0.7.6"
       cudagraph: true

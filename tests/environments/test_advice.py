@@ -81,7 +81,9 @@ def test_no_installed_build_is_advised(name):
 
 
 def test_a_cuda_12_torch_is_offered_no_wheel_that_links_cuda_13():
-    assert not [fix for sm in SMS for fix in fixes(machine("no-vendors", sm, cuda="12.9")) if "sgl-" in fix]
+    assert not [
+        fix for sm in SMS for fix in fixes(machine("no-vendors", sm, cuda="12.9")) if "sgl-" in fix or ">=0.7" in fix
+    ]
     assert rejection(machine("no-vendors", 120, cuda="12.9"), "flashinfer-sm120").fix.endswith('"cuda-python<13"')
 
 
