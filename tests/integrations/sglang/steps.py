@@ -48,11 +48,10 @@ def normal(*shape):
 def fill(plan, kv=None, index=None):
     """Random tokens in every slot of one of SGLang's pools."""
     cache, spec = plan.wrap_cache(kv, index), plan.spec
-    count = (cache.index if kv is None else cache.kv).shape[:2].numel()
-    latent, rope, key = (normal(count, n) for n in (spec.kv_lora_rank, spec.rope_dim, spec.index_dim))
-    plan.write(
-        cache, *((None, None, key) if kv is None else (latent, rope, None)), torch.arange(count, device=DEVICE).int()
-    )
+    slots = torch.arange((cache.index if kv is None else cache.kv).shape[:2].numel(), device=DEVICE).int()
+    for some in slots.split(plan.max_tokens):
+        latent, rope, key = (normal(len(some), n) for n in (spec.kv_lora_rank, spec.rope_dim, spec.index_dim))
+        plan.write(cache, *((None, None, key) if kv is None else (latent, rope, None)), some)
     return cache.index if kv is None else cache.kv
 
 
