@@ -179,8 +179,8 @@ kernels:
         index_format: [fp8]
         index_dim: [128]
         index_heads: {max: 64}
-        page_size: {multiple_of: 16}
-      features: &indexer_features [deterministic, strided_pages]
+        index_page_size: {multiple_of: 16}
+      features: [deterministic, strided_pages, batch_invariant, visibility, device_map, selects]
       needs: &nvrtc
         cuda: "12.8"
         cuda_by_sm: {103: "12.9", 121: "12.9"}
@@ -196,7 +196,7 @@ kernels:
     - id: cuda-scores-mma
       code: cuda.scores_mma
       takes: *paged_indexer
-      features: *indexer_features
+      features: [deterministic, strided_pages, batch_invariant, visibility, device_map]
       needs: *nvrtc
       cudagraph: true
       checked: {80: compiled, 86: compiled, 89: compiled, 120: compiled, 121: compiled}
@@ -243,11 +243,12 @@ kernels:
       code: cuda.top_k
       takes:
         topk: {max: 4096}
-      features: [deterministic]
+        candidate_blocks: {max: 4096}
+      features: [deterministic, batch_invariant, visibility, groups, forced, positions, short_rows]
       needs: *nvrtc
       cudagraph: true
-      checked: {90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
-      why: An exact radix select that spreads one row over a thread-block cluster, in one launch.
+      checked: {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
+      why: Exact, in one launch that reads a row once. From SM90 on, a long row is spread over a thread-block cluster.
 
     - id: triton-top-k
       code: triton.top_k
@@ -490,7 +491,7 @@ architectures:
   sm80: &sm80
     write: [triton-write, torch-write]
     scores: [cuda-scores-mma, triton-scores, triton-candidate-scores, torch-scores]
-    top_k: [triton-top-k, torch-top-k]
+    top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend: [cuda-attend, triton-attend, torch-attend]
   sm86: *sm80
   sm89: *sm80
@@ -498,7 +499,6 @@ architectures:
   sm90:
     write: [triton-write, torch-write]
     scores:
-      - {kernel: deepgemm-sm90, when: {batch: [ragged], tokens: {min: 1024}}}
       - cuda-scores
       - {kernel: triton-scores, when: {batch: [speculative]}}
       - deepgemm-sm90

@@ -53,6 +53,8 @@ FEATURES = {
     "split_query": Feature(("attend",), "reads the query's two halves in place"),
     "narrow_slots": Feature(("attend",), "takes slot lists narrower than planned"),
     "positions": Feature(("top_k",), "gives the picks' positions beside their slots"),
+    "short_rows": Feature(("top_k",), "reads no score of a row whose keys are all picked"),
+    "selects": Feature(("scores",), "picks too, for a batch whose scores might not fit the plan's buffer"),
     "device_map": Feature(("scores",), "scores a ragged batch whose query lengths the host does not know"),
     "by_shape": Feature(
         ("scores", "attend"), "prepares itself for each token count and cache, so warm-up runs them all"

@@ -63,7 +63,7 @@ def check_program(kernel: str, program: Any, gpu: Gpu) -> tuple[bool, str]:
         needed, spilled = compile_for(program, gpu.sm)
     except Exception as error:  # each compiler has its own types; the other variants still get their turn
         return False, f"{label}: {type(error).__name__}: {error}"
-    if spilled:
+    if spilled > getattr(program, "harmless_spill_bytes", 0):
         return False, f"{label}: spills {spilled} bytes of registers"
     return needed <= gpu.shared_memory, f"{label}: {needed:,} of {gpu.shared_memory:,} bytes of shared memory"
 

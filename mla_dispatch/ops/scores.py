@@ -38,10 +38,15 @@ class ScoresArgs:
     # int32 [T, candidate_blocks]. Column c * size + j then scores key candidates[t, c] * size + j, and is -inf if the
     # block is negative or the token does not see that key.
     candidates: Tensor | None = None
+    least_keys: int = 0  # a token that sees fewer needs no scores
+    # Only for a kernel that declares `selects`: it then picks as well, with `out` as a flat buffer of one row or more.
+    slots: Tensor | None = None
+    positions: Tensor | None = None
 
     def piece(self, tokens: slice, batch: Batch) -> "ScoresArgs":
         candidates = None if self.candidates is None else dense(self.candidates[tokens])
-        return ScoresArgs(self.index, dense(self.q[tokens]), dense(self.weights[tokens]), batch, None, candidates)
+        q, weights = dense(self.q[tokens]), dense(self.weights[tokens])
+        return ScoresArgs(self.index, q, weights, batch, None, candidates, self.least_keys)
 
     def check_values(self, problem: Problem) -> None:
         values.check_batch(problem, self.batch, len(self.index))

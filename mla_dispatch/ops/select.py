@@ -1,7 +1,7 @@
 """`select`: `scores`, then `top_k`, on as many tokens at a time as the plan's buffer holds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from mla_dispatch.arithmetic import round_up
 from mla_dispatch.errors import InputError
 from mla_dispatch.inputs.arguments import expect
+from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.ops.picker import Picker, Picks
 from mla_dispatch.ops.scores import ROW_ALIGNMENT, Scores, ScoresArgs, width_of
 from mla_dispatch.ops.tensors import INT32, Result, deliver, dense, is_dense, target
@@ -56,7 +57,18 @@ def arguments(
 
 
 class Selector:
-    def __init__(self, problem: Problem, workspace: Workspace, score_bytes: int, scores: Scores, pick: Picker) -> None:
+    """`shortcuts` says, for a batch, which features its scores kernel or its top-k has."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        workspace: Workspace,
+        score_bytes: int,
+        scores: Scores,
+        pick: Picker,
+        shortcuts: Callable[[Batch], Collection[str]],
+    ) -> None:
+        self._shortcuts = shortcuts
         self._problem, self._workspace, self._scores, self._pick = problem, workspace, scores, pick
         widest = max(problem.max_pages * problem.index_layout.page_size, problem.candidate_columns)
         row = round_up(widest, ROW_ALIGNMENT)
@@ -77,9 +89,16 @@ class Selector:
         if scoring.candidates is not None:
             width = self._problem.candidate_columns
         rows = self.rows_per_piece(width)
+        plain = scoring.candidates is None and picks.blocks is None and picks.keys is None
+        shortcuts = self._shortcuts(batch) if plain else ()
+        if "short_rows" in shortcuts:
+            scoring.least_keys = self._problem.picking.count + 1
         with self._workspace:
             if batch.num_tokens <= rows:
                 self._select(scoring, width, picks)
+                return
+            if "selects" in shortcuts and scoring.least_keys and picks.slots is not None:
+                self._scores(replace(scoring, out=self._buffer, slots=picks.slots, positions=picks.positions))
                 return
             for tokens, piece in batch.chunks(rows):
                 wanted = [None if whole is None else whole[tokens] for whole in picks.tensors()]

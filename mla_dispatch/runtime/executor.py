@@ -88,7 +88,7 @@ class Executor:
         if self._scorers:
             gives_positions = all("positions" in band.rule.features for band in decision.routes["top_k"])
             self._picker = Picker(self.problem, device, self.glue, self._top_k_for, gives_positions)
-            self.selector = Selector(self.problem, workspace, score_bytes, self._score, self._picker)
+            self.selector = Selector(self.problem, workspace, score_bytes, self._score, self._picker, self._shortcuts())
 
     def mapped(self, batch: Batch) -> Batch:
         """`batch`, with a token map for the query lengths that the device holds now."""
@@ -155,6 +155,16 @@ class Executor:
     def _score(self, args: ScoresArgs) -> Tensor:
         kind = args.batch.kind if args.candidates is None else "candidates"
         return self._scorers[kind](args.batch.num_tokens)(args)
+
+    def _shortcuts(self) -> Callable[[Batch], frozenset[str]]:
+        """Those that hold at any number of tokens."""
+
+        def shared_by(route: str) -> frozenset[str]:
+            return frozenset.intersection(*(frozenset(band.rule.features) for band in self.decision.routes[route]))
+
+        routes = [route for route in self.decision.routes if ROUTES[route][0] == "scores"]
+        by_kind = {ROUTES[route][1]: shared_by(route) | shared_by("top_k") for route in routes}
+        return lambda batch: by_kind[batch.kind]
 
     def _top_k_for(self, problem: Problem) -> TopK:
         by_tokens = self._route("top_k", problem)

@@ -104,6 +104,8 @@ class Warmup:
                 sizes = {size for tokens in fitting for size in (tokens, tokens // next_n, ceil_div(tokens, next_n))}
                 for requests in sorted(size for size in sizes if 0 < size * next_n <= most):
                     yield Batch.decode(*self._tables(requests, pages), next_n)
+            if most < problem.max_tokens:
+                yield Batch.ragged(*self._tables(1, pages), [most + 1])
             for tokens in fitting:
                 yield Batch.ragged(*self._tables(1, pages), [tokens])
                 table, lengths = self._tables(tokens, pages)

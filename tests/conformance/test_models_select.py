@@ -56,7 +56,7 @@ def test_each_rule_is_exact(rule, shape, new):
 @pytest.mark.gpu
 @cases("top_k", RULES)
 def test_each_rule_on_long_rows(rule, shape):
-    scene = data.requests(shape, [131069, 70002])
+    scene = data.requests(shape, [130_813, 70002])
     scores = scores_for(shape, scene)
     assert_top_k(shape, scene, scores, plan_with(rule, shape).top_k(scores, scene.batch))
 

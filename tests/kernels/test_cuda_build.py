@@ -35,10 +35,11 @@ def test_too_little_shared_memory_does_not_compile():
 
 
 @pytest.mark.parametrize(
-    ("clusters", "pieces", "expected"), [(1, 16, 8), (1, 4, 4), (1, 0, 1), (46, 16, 4), (999, 16, 1)]
+    ("tokens", "width", "expected"),
+    [(1, 1 << 20, 8), (1, 32768, 4), (1, 32769, 8), (1, 8192, 1), (46, 1 << 20, 4), (999, 1 << 20, 1)],
 )
-def test_clusters_grow_only_while_all_run_at_once(clusters, pieces, expected):
-    assert top_k.cluster_size(clusters, pieces, {1: 396, 2: 198, 4: 92, 8: 45, 16: 0}) == expected
+def test_clusters_grow_only_while_all_run_at_once(tokens, width, expected):
+    assert top_k.cluster_size(tokens, width, {1: 396, 2: 198, 3: 130, 4: 92, 8: 45, 16: 0}) == expected
 
 
 def fp8_problem(heads):

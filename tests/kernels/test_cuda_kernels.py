@@ -1,4 +1,4 @@
-"""What is particular to the CUDA kernels: every way to split a row, fp16's range, and each path of the top-k."""
+"""What is particular to the CUDA attention kernels: every way to split a row, and fp16's range."""
 
 from itertools import product
 
@@ -9,7 +9,6 @@ import mla_dispatch as md
 from mla_dispatch import reference
 from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
 from mla_dispatch.ops.attend import AttendArgs
-from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
 from mla_dispatch.runtime.executor import bind
@@ -28,16 +27,6 @@ def kernel_for(name, problem, device, as_sm=None):
     if sm < 90 or (name in ("attend_slim", "attend_wide") and sm != 90):
         pytest.skip(f"cuda.{name} does not run on SM{sm}")
     return bind(f"cuda.{name}", binding)
-
-
-@pytest.fixture(params=[1, 2, 3, 8, 11, 16], ids="cluster{}".format)
-def _every_cluster_size(request, monkeypatch):
-    def forced(clusters, pieces, resident):
-        if not resident[request.param]:
-            pytest.skip(f"this GPU has no clusters of {request.param}")
-        return request.param
-
-    monkeypatch.setattr("mla_dispatch.kernels.cuda.portable.top_k.cluster_size", forced)
 
 
 @pytest.fixture(params=[1, 2, 3, 8, 11, 17, 32], ids="splits{}".format)
@@ -208,36 +197,3 @@ def test_attend_when_keys_crowd_the_same_place_in_their_lines(device, stride):
     slots = stride * torch.randint(SLOTS // 8 - 1, (8, 2048), device=device) + torch.arange(8, device=device)[:, None]
     slots[torch.rand(8, 2048, device=device) < 0.3] = -1
     assert_attends(kernel_for("attend_slim", problem, device), random_cache(problem, device), q, slots.int())
-
-
-SCORES = {
-    "spread": lambda x: x,
-    "equal": lambda x: x * 0,  # zeros of both signs
-    "narrow": lambda x: 1 + x * 1e-6,
-    "few values": lambda x: x.relu().round(),
-    "negative": lambda x: -x.abs() - 1,
-    "rising": lambda x: x.sort().values,
-    "infinite": lambda x: x.sign() * torch.inf,
-    "minus infinity": lambda x: torch.where(x > 2.5, x, -torch.inf),
-    "nan": lambda x: torch.where(x > 1.9, -torch.nan, x),
-}
-
-
-@pytest.mark.usefixtures("_every_cluster_size")
-@pytest.mark.parametrize(("topk", "deterministic"), [(2048, False), (1, True), (2176, True), (4096, True)])
-def test_top_k(device, topk, deterministic):
-    problem = Problem(md.ModelSpec(16, 64, topk, SCALE), "bf16", deterministic=deterministic)
-    run = kernel_for("top_k", problem, device)
-    lengths = [-1, 2, topk, topk + 1, 8192, 8193, 30001, 131072]
-    table = torch.stack([torch.randperm(2048, device=device) for _ in lengths]).int()
-    batch = md.Batch.decode(table, torch.tensor(lengths, dtype=torch.int32, device=device))
-    for kind, shape in SCORES.items():
-        scores = shape(torch.randn(len(lengths), 131073, device=device))  # an odd stride misaligns the rows
-        slots = torch.full((len(lengths), topk), -7, dtype=torch.int32, device=device)
-        run(TopKArgs(scores, batch, slots))
-        for row, length in enumerate(lengths):
-            seen = scores[row, : max(length, 0)].cpu()
-            assert reference.is_exact_top_k(seen, table[row].cpu(), 64, slots[row].cpu()), (kind, length)
-            if deterministic:
-                best = seen.sort(descending=True, stable=True).indices[:topk].sort().values
-                assert slots[row, : len(best)].tolist() == reference.slots_of(table[row].cpu(), best, 64).tolist()

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from mla_dispatch.facts import ROUTES
+from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.kernels import catalog
+from mla_dispatch.kernels.variant import example
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.samples import Call
+from mla_dispatch.ops.scores import ScoresArgs
 from mla_dispatch.ops.workspace import Workspace
 from mla_dispatch.runtime.trial import run_sample
 from tools.check_architecture import card
@@ -52,6 +55,16 @@ def launches(monkeypatch):
     return seen
 
 
+def select_with_a_wide_table(gpu):
+    """Takes the launches for outliers and for rows that do not fit the buffer."""
+    problem, tokens, width = example(max_context=1 << 20), 70, 1 << 20
+    run = catalog.host_module("cuda.scores").bind(Binding(problem, CPU, gpu, None, Workspace(CPU), False))
+    table = torch.zeros(1, width // 64, dtype=torch.int32).expand(tokens, -1)
+    batch, slots = Batch.decode(table, table[:, 0]), torch.empty(tokens, 2048, dtype=torch.int32)
+    index, q = torch.empty(1, 64, 132, dtype=torch.uint8), torch.empty(tokens, 64, 128, dtype=torch.bfloat16)
+    run(ScoresArgs(index, q, torch.empty(tokens, 64), batch, torch.empty(32 * width), slots=slots))
+
+
 @pytest.mark.parametrize("sm", [80, 90, 120])
 def test_every_variants_launch_is_built(launches, sm):
     gpu, matrix = card(sm), load_matrix()
@@ -61,6 +74,8 @@ def test_every_variants_launch_is_built(launches, sm):
         for route in problem.routes:
             if any(rule.kernel == kernel for rule in matrix.rules(ROUTES[route][0])):
                 run_sample(problem, CPU, Call(route, 2, 100), run)
+    if sm == 90:
+        select_with_a_wide_table(gpu)
 
     for made in launches:
         assert made.blocks > 0

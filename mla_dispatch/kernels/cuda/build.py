@@ -28,6 +28,7 @@ class Program:
     shared_bytes: int
     defines: tuple[tuple[str, int], ...] = ()
     largest_cluster: int = 1
+    harmless_spill_bytes: int = 0  # of registers that may go to memory without slowing it
 
     @property
     def kernel(self) -> str:

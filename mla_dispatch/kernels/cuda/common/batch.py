@@ -1,6 +1,7 @@
 """A Batch, as the kernels take it."""
 
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.picking import Visibility
 
 
 def batch_arguments(batch: Batch) -> dict[str, int]:
@@ -15,5 +16,11 @@ def batch_arguments(batch: Batch) -> dict[str, int]:
         "length_step": lengths.stride(0),
         "requests": 0 if token_map is None else token_map.data_ptr(),
         "later": 0 if token_map is None else token_map.data_ptr() + 4 * token_map.stride(0),
+        "most_seen": 0 if batch.most_seen is None else batch.most_seen.data_ptr(),
         "next_n": batch.next_n,
     }
+
+
+def visibility_defines(visibility: Visibility) -> dict[str, int]:
+    """For visibility.cuh."""
+    return {name.upper(): value for name, value in visibility._asdict().items()}

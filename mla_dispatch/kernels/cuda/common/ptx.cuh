@@ -87,10 +87,10 @@ INLINE float quad_sum(float x) {
 
 INLINE u32 warp_prefix_sum(u32 value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 other = __shfl_up_sync(ALL_LANES, value, distance);
-    if (threadIdx.x % 32 >= distance) value += other;
-  }
+  for (int distance = 1; distance < 32; distance *= 2)
+    asm volatile("{ .reg .pred p; .reg .b32 other; shfl.sync.up.b32 other|p, %0, %1, 0, -1; @p add.u32 %0, %0, other; }"
+                 : "+r"(value)
+                 : "r"(distance));
   return value;
 }
 
@@ -127,6 +127,17 @@ INLINE void copy_8_or_zero(u32 target, const void* source, bool copy) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(copy ? 8 : 0) : "memory");
 }
 
+INLINE void store_if(bool wanted, void* target, u32 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"((int)wanted), "l"(target),
+               "r"(value));
+}
+
+// For a counter in global memory that other blocks raise. What they wrote before is then visible.
+INLINE void wait_until_at_least(const u32* counter, u32 value) {
+  for (u32 now = 0; now < value;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
@@ -151,22 +162,24 @@ INLINE void cluster_sync() {
 // As cluster_sync, for a thread that has written to other blocks.
 INLINE void cluster_deliver() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// A block's memory must outlive the others' reads of it. Call this once what was read has been used.
-INLINE void cluster_leave() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-// These two reach what block `rank` of the cluster keeps where this block keeps `local`.
-INLINE void peer_add(u32* local, u32 rank, u32 value) {
-  asm volatile("{ .reg .u32 peer; mapa.shared::cluster.u32 peer, %0, %1;"
-               "red.relaxed.cluster.shared::cluster.add.u32 [peer], %2; }" ::"r"(shared_address(local)),
-               "r"(rank), "r"(value)
-               : "memory");
+INLINE u32 cluster_number() {
+  u32 number;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(number));
+  return number;
 }
 
+INLINE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Where block `rank` of the cluster keeps what this block keeps at `local`. That block must not have ended.
 template <typename T>
-INLINE T peer_load(const T* local, u32 rank) {
-  const T* peer;
+INLINE T* of_peer(T* local, u32 rank) {
+  T* peer;
   asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(local), "r"(rank));
-  return *peer;
+  return peer;
 }
 
 #else
@@ -176,12 +189,12 @@ INLINE void cluster_arrive() {}
 INLINE void cluster_wait() { __syncthreads(); }
 INLINE void cluster_sync() { __syncthreads(); }
 INLINE void cluster_deliver() { __syncthreads(); }
-INLINE void cluster_leave() {}
-INLINE void peer_add(u32* local, u32, u32 value) { atomicAdd(local, value); }
+INLINE u32 cluster_number() { return blockIdx.x; }
+INLINE u32 cluster_rank() { return 0; }
 
 template <typename T>
-INLINE T peer_load(const T* local, u32) {
-  return *local;
+INLINE T* of_peer(T* local, u32) {
+  return local;
 }
 
 #endif

@@ -1,18 +1,18 @@
 // The lightning indexer over a paged FP8 cache, but for the products: the kernel first defines a `Multiplier`.
 //
 // A unit is up to GROUP consecutive tokens of one request, which share each tile of 64 keys. The blocks split the
-// tiles of THREADS units evenly, by their real lengths. A block's warpgroups take its tiles in turn. Each warp copies
+// tiles of a span of units evenly, by their real lengths. A block's warpgroups take its tiles in turn. Each warp copies
 // its own 16 keys of a tile through its own ring, which stays full across units, so only a new query needs a barrier.
 //
-// Defined by the build: HEADS, PAGE_SIZE, QUANTIZE (the query is bf16), GROUP, WHOLE_GROUPS (every request has a
-// multiple of GROUP tokens), WARPGROUPS, STAGES.
+// Defined by the build: HEADS, PAGE_KEYS, QUANTIZE (the query is bf16), GROUP, WHOLE_GROUPS (every request has a
+// multiple of GROUP tokens), WARPGROUPS, STAGES, UNITS_EACH.
 #pragma once
 #include "common/scores_keys.cuh"
 #include "common/scores_query.cuh"
 
 constexpr int PREFETCHED_TILES = GROUP == 1 ? 2 : 1;  // by each warpgroup; more would hold up a large query
-constexpr bool STORE_LATE = GROUP > 2;  // a tile's scores leave under the next tile's first product
-static_assert(HEADS <= 64 && PAGE_SIZE % WARP_KEYS == 0);
+constexpr bool STORE_LATE = GROUP > 2;                // a tile's scores leave under the next tile's first product
+static_assert(HEADS <= 64 && PAGE_KEYS % WARP_KEYS == 0);
 
 struct Shared {
   SharedQuery query;
@@ -21,9 +21,10 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-INLINE void store_if(bool wanted, float* target, float value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"((int)wanted), "l"(target),
-               "f"(value));
+// Unlike fmaxf, it keeps NaN.
+INLINE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
 }
 
 // This thread's part of the scores of its two keys.
@@ -32,7 +33,7 @@ INLINE float2 weigh(const Products& d, const float2 (&gains)[COLUMNS / 8]) {
 #pragma unroll
   for (int i = 0; i < COLUMNS / 8; ++i)
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sums[j] = fmaf(fmaxf(d[i][j], 0), j % 2 ? gains[i].y : gains[i].x, sums[j]);
+    for (int j = 0; j < 4; ++j) sums[j] = fmaf(relu(d[i][j]), j % 2 ? gains[i].y : gains[i].x, sums[j]);
   return {sums[0] + sums[1], sums[2] + sums[3]};
 }
 
@@ -63,7 +64,7 @@ struct Partial {
     for (int i = 0; i < GROUP; i += 2) {
       const float sum = exchange_sum(sums[i], sums[i + 1], odd_token(), 2);
       store_if(position < unit.length && i + odd_token() < tokens_of(unit), out + i * a.out_stride + position,
-               cached ? sum * scale : minus_infinity());
+               __float_as_uint(cached ? sum * scale : minus_infinity()));
     }
   }
 };
@@ -109,9 +110,9 @@ INLINE void score_unit(const Arguments& a, const SharedQuery& shared, const Sche
 
 // Makes the schedule, and brings in the first query and tile. If `guessing`, it starts before the previous kernel has
 // ended, and gives false should that kernel then change the lengths or the table.
-INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStream& stream, bool guessing) {
+INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStream& stream, int share, bool guessing) {
   const int lane = threadIdx.x % 32;
-  schedule = Schedule(a, shared.schedule);
+  schedule = Schedule(a, shared.schedule, share);
   if (schedule.is_empty()) {
     if (guessing) follow_previous_kernel();
     return !__syncthreads_or(guessing && schedule.has_changed(a));
@@ -132,20 +133,8 @@ INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStr
   return !__syncthreads_or(changed);
 }
 
-INLINE void run_scores(const Arguments& a) {
-  extern __shared__ __align__(1024) u8 memory[];
-  Shared& shared = *(Shared*)memory;
-  Schedule schedule;
-  KeyStream stream(a, shared.rings[threadIdx.x / 32][0], scored_row());
-
-  // Whatever the lengths and the table hold, they lead only to addresses inside the tensors. So a decode batch guesses
-  // that they are final. A ragged one cannot, since its token map is used unchecked.
-  if (a.requests) follow_previous_kernel();
-  // The vote shows the compiler that a warp stays together, which keeps the main loop short.
-  if (!OVERLAPS || a.requests || !__any_sync(ALL_LANES, begin(a, shared, schedule, stream, true))) {
-    wait_for_copies<0>();
-    begin(a, shared, schedule, stream, false);
-  }
+// All that follows `begin`.
+INLINE void score_share(const Arguments& a, Shared& shared, const Schedule& schedule, KeyStream& stream) {
   if (schedule.is_empty()) return;
   // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
 #pragma unroll
@@ -165,4 +154,23 @@ INLINE void run_scores(const Arguments& a) {
     publish_to_async();
     __syncthreads();
   }
+}
+
+INLINE void run_scores(const Arguments& a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *(Shared*)memory;
+  warm_first_pages(a);
+  Schedule schedule;
+  KeyStream stream(a, shared.rings[threadIdx.x / 32][0], scored_row());
+
+  // Whatever the lengths and the table hold, they lead only to addresses inside the tensors. So a decode batch guesses
+  // that they are final. A ragged one cannot, since its token map is used unchecked.
+  if (a.requests) follow_previous_kernel();
+  // The vote shows the compiler that a warp stays together, which keeps the main loop short.
+  if (!OVERLAPS || a.requests || !__any_sync(ALL_LANES, begin(a, shared, schedule, stream, blockIdx.x, true))) {
+    wait_for_copies<0>();
+    begin(a, shared, schedule, stream, blockIdx.x, false);
+  }
+  if (a.cleared && blockIdx.x == 0 && threadIdx.x < 2) a.cleared[threadIdx.x] = 0;
+  score_share(a, shared, schedule, stream);
 }

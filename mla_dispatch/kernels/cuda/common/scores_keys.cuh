@@ -9,8 +9,8 @@ struct alignas(128) Stage {
 };
 
 INLINE void copy_if(bool wanted, u32 target, const void* source) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}"
-               ::"r"((int)wanted), "r"(target), "l"(source)
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16;}" ::"r"((int)wanted),
+               "r"(target), "l"(source)
                : "memory");
 }
 
@@ -33,9 +33,22 @@ INLINE void prefetch_keys(const Arguments& a, Place place) {
   prefetch(keys + place.keys_to_scales());
 }
 
+// Memory idles while the blocks make their schedule. So one warp of each asks L2 for a few of the first pages of a
+// decode batch's requests, whoever will take them.
+INLINE void warm_first_pages(const Arguments& a) {
+  const u32 lane = threadIdx.x % 32, number = lane * gridDim.x + blockIdx.x;
+  if (SM < 90 || threadIdx.x / 32 != WARPS - 1 || lane >= a.warmed_pages) return;
+  const u32 column = number / a.num_requests, request = number - column * a.num_requests;
+  if (column * PAGE_KEYS >= a.width) return;
+  const u32 page = __ldcg(a.table + request * a.table_stride + column * a.page_step);
+  const int keys = keys_seen(max(__ldcg(a.seq_lens + request * a.length_step), 0));
+  if (page < a.num_pages & column * PAGE_KEYS < keys & keys >= a.least_keys)
+    prefetch_span(a.index + page * a.index_stride, PAGE_KEYS * (DIM + 4));
+}
+
 // A warp's keys on their way from memory. Lane l holds the place of every 32nd tile from the lth.
 struct KeyStream {
-  static constexpr bool FIXED_ROW = TILE_KEYS % PAGE_SIZE == 0;  // the warp's keys start at one row of every page
+  static constexpr bool FIXED_ROW = TILE_KEYS % PAGE_KEYS == 0;  // the warp's keys start at one row of every page
 
   const u32 lane = threadIdx.x % 32;
   Place window, next_window;
@@ -46,7 +59,7 @@ struct KeyStream {
 
   // `first` starts the warp's ring, and `row` is the key whose scale this lane wants.
   INLINE KeyStream(const Arguments& a, const Stage& first, int row) {
-    fixed_row = kept(FIXED_ROW ? warp_start() % PAGE_SIZE : 0);
+    fixed_row = kept(FIXED_ROW ? warp_start() % PAGE_KEYS : 0);
     key_target = kept(shared_address(first.keys) + swizzled(lane / 8, lane % 8));
     scale_target = kept(shared_address(first.scales) + 16 * lane);
     key_reader = kept(shared_address(first.keys) + swizzled(lane % 16, lane / 16));
@@ -63,10 +76,8 @@ struct KeyStream {
   // Call before each `fill` after the ring's first round. `fill` has no branches, so that it can run under a wgmma.
   INLINE void look_ahead(const Arguments& a, const Schedule& schedule) {
     if (turn % 16) return;
-    if (turn % 32)
-      next_window = find_entry(a, schedule, turn + 16 + lane).read();
-    else
-      window = next_window;
+    if (turn % 32) next_window = find_entry(a, schedule, turn + 16 + lane).read();
+    else window = next_window;
   }
 
   INLINE void fill(const Arguments& a) {

@@ -3,7 +3,7 @@
 #include "common/mma.cuh"
 #include "common/scores_schedule.cuh"
 
-constexpr int COLUMNS = HEADS <= 32 ? 32 : 64;  // heads, padded
+constexpr int COLUMNS = HEADS <= 16 ? 16 : HEADS <= 32 ? 32 : 64;  // heads, padded
 constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + THREADS - 1) / THREADS;
 
 // Of a warp's 16 keys with one token's heads.

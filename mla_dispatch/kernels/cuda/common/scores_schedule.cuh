@@ -1,8 +1,9 @@
 // Which tiles of keys each block and warp of an indexer takes, and where they lie.
 #pragma once
-#include "common/ptx.cuh"
+#include "common/visibility.cuh"
 
 constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
+constexpr int SPAN_UNITS = UNITS_EACH * THREADS;  // whose tiles the blocks share out together
 constexpr int DIM = 128, TILE_KEYS = 64, WARP_KEYS = 16;
 constexpr int MOST_EXTRA_TILES = 3;  // that a block takes on so as to stay within one unit
 
@@ -11,8 +12,12 @@ struct Arguments {
   const float* weights;
   float* out;
   const int *table, *seq_lens, *requests, *later;  // the last two are null in a decode batch
+  const int* most_seen;                            // may be null
+  u32* cleared;                                    // two counters to set to 0 for a later launch, or null
   i64 index_stride, out_stride, table_stride, page_step, length_step;
-  int num_pages, tokens, next_n, width, blocks;
+  int num_pages, first_token, tokens, next_n, width, blocks;  // the first token is 0 with WHOLE_GROUPS
+  int least_keys, most_keys;                                  // a token that sees fewer or more needs no scores
+  int num_requests, warmed_pages;
 };
 
 struct alignas(16) Unit {
@@ -22,9 +27,9 @@ struct alignas(16) Unit {
 INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens; }
 
 struct SharedSchedule {
-  Unit units[THREADS];
+  Unit units[SPAN_UNITS];
   int4 claim;  // this block's first tile, the one after its last, and their unit
-  int warp_tiles[WARPS];
+  int warp_tiles[UNITS_EACH][WARPS];
 };
 
 INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KEYS; }
@@ -42,12 +47,17 @@ INLINE Unit describe_unit(const Arguments& a, int number) {
     if (number >= a.tokens) return {};
     request = a.requests ? a.requests[number] : number / a.next_n;
     later = a.requests ? a.later[number] : a.next_n - 1 - number % a.next_n;
-    bool opens_request = number == 0 || (a.requests ? a.requests[number - 1] != request : later == a.next_n - 1);
+    bool opens_request =
+        number == a.first_token || (a.requests ? a.requests[number - 1] != request : later == a.next_n - 1);
     if (!opens_request && later % GROUP != GROUP - 1) return {};
     tokens = min(later % GROUP + 1, a.tokens - number);
     later -= tokens - 1;
   }
-  return {request, tokens, min(max(__ldcg(a.seq_lens + request * a.length_step), later) - later, a.width)};
+  const int most_seen = a.most_seen ? __ldcg(a.most_seen) : 0x7fffffff;
+  const int seen = max(__ldcg(a.seq_lens + request * a.length_step), later) - later;
+  const int keys = keys_seen(max(min(seen, most_seen), 0)),
+            fewest = keys_seen(max(min(seen - tokens + 1, most_seen), 0));
+  return {request, tokens, keys >= a.least_keys && fewest <= a.most_keys ? min(keys, a.width) : 0};
 }
 
 // One block's even share of a run of tiles: its first, and the one after its last.
@@ -66,19 +76,32 @@ struct Schedule {
 
   Schedule() = default;
 
-  INLINE Schedule(const Arguments& a, SharedSchedule& shared) : units(shared.units) {
+  // Each span of units is cut into `a.blocks` shares.
+  INLINE Schedule(const Arguments& a, SharedSchedule& shared, int share) : units(shared.units) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int span = blockIdx.x < a.blocks ? 0 : blockIdx.x / a.blocks, block = blockIdx.x - span * a.blocks;
-    first_unit = span * THREADS;
-    unit_count = min(THREADS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
-    Unit unit = describe_unit(a, first_unit + threadIdx.x);
-    const int end = warp_prefix_sum(tiles_of(unit.length));
-    if (lane == 31) shared.warp_tiles[warp] = end;
+    const int span = share < a.blocks ? 0 : (u32)share / a.blocks, block = share - span * a.blocks;
+    first_unit = a.first_token + span * SPAN_UNITS;
+    unit_count = min(SPAN_UNITS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
+    Unit own[UNITS_EACH];
+#pragma unroll
+    for (int i = 0; i < UNITS_EACH; ++i) own[i] = describe_unit(a, first_unit + i * THREADS + threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < UNITS_EACH; ++i) {
+      const int end = warp_prefix_sum(tiles_of(own[i].length));
+      if (lane == 31) shared.warp_tiles[i][warp] = end;
+      own[i].first_tile = end - tiles_of(own[i].length);
+    }
     __syncthreads();
-    int of_warp = lane < WARPS ? shared.warp_tiles[lane] : 0;
-    unit.first_tile = end - tiles_of(unit.length) + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
-    shared.units[threadIdx.x] = unit;
-    const int total = __reduce_add_sync(ALL_LANES, of_warp), spare = a.blocks - unit_count;
+    int total = 0;
+#pragma unroll
+    for (int i = 0; i < UNITS_EACH; ++i) {
+      const int of_warp = lane < WARPS ? shared.warp_tiles[i][lane] : 0;
+      own[i].first_tile += total + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
+      shared.units[i * THREADS + threadIdx.x] = own[i];
+      total += __reduce_add_sync(ALL_LANES, of_warp);
+    }
+    const Unit& unit = own[0];
+    const int spare = a.blocks - unit_count;
     // A block that crosses into another unit waits for its query. So where that costs few tiles, each unit gets whole
     // blocks: one, and its share of the spare ones.
     const bool by_unit = unit_count > 1 && spare > 0 && (i64)total * unit_count <= MOST_EXTRA_TILES * a.blocks * spare;
@@ -92,8 +115,8 @@ struct Schedule {
       const int tiles = tiles_of(unit.length), first = first_block(threadIdx.x, unit.first_tile);
       const int after = first_block(threadIdx.x + 1, unit.first_tile + tiles);
       if (first <= block && block < after) {
-        const int2 own = split(unit.first_tile, tiles, block - first, after - first);
-        shared.claim = {own.x, own.y, (int)threadIdx.x};
+        const int2 part = split(unit.first_tile, tiles, block - first, after - first);
+        shared.claim = {part.x, part.y, (int)threadIdx.x};
       }
     }
     __syncthreads();
@@ -110,9 +133,13 @@ struct Schedule {
     return low;
   }
 
-  // Reads this thread's length a second time.
+  // Reads this thread's lengths a second time.
   INLINE bool has_changed(const Arguments& a) const {
-    return describe_unit(a, first_unit + threadIdx.x).length != units[threadIdx.x].length;
+    bool changed = false;
+#pragma unroll
+    for (int i = 0; i < SPAN_UNITS; i += THREADS)
+      changed |= describe_unit(a, first_unit + i + threadIdx.x).length != units[i + threadIdx.x].length;
+    return changed;
   }
 
   INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_GROUPS ? GROUP : 1); }
@@ -126,7 +153,7 @@ struct Place {
   u32 page, row;
 
   INLINE bool is_cached(const Arguments& a) const { return page < a.num_pages; }
-  INLINE u32 keys_to_scales() const { return PAGE_SIZE * DIM - row * (DIM - 4); }
+  INLINE u32 keys_to_scales() const { return PAGE_KEYS * DIM - row * (DIM - 4); }
 };
 
 // A place, before its page has been read from the table.
@@ -144,5 +171,5 @@ INLINE Entry find_entry(const Arguments& a, const Schedule& schedule, int turn) 
   const Unit unit = schedule.units[schedule.unit_of(tile)];
   const u32 position = (tile - unit.first_tile) * TILE_KEYS + warp_start();
   if (position >= unit.length) return {};
-  return {a.table + unit.request * a.table_stride + position / PAGE_SIZE * a.page_step, position % PAGE_SIZE};
+  return {a.table + unit.request * a.table_stride + position / PAGE_KEYS * a.page_step, position % PAGE_KEYS};
 }

@@ -1,38 +1,62 @@
-"""The exact top-k, with one cluster for each row."""
+"""The exact top-k."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from mla_dispatch.arithmetic import ceil_div, round_up
 from mla_dispatch.kernels.cuda.build import Program
-from mla_dispatch.kernels.cuda.common.batch import batch_arguments
-from mla_dispatch.kernels.cuda.launch import FIRST_SM, load
+from mla_dispatch.kernels.cuda.common.batch import batch_arguments, visibility_defines
+from mla_dispatch.kernels.cuda.launch import load
 from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.binding import Binding
-from mla_dispatch.ops.top_k import TopK, TopKArgs
+from mla_dispatch.ops.top_k import TopKArgs
 from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
 ARGUMENTS = """
-    scores:pointer table:pointer seq_lens:pointer requests:pointer later:pointer out:pointer
-    score_stride:i64 table_stride:i64 page_step:i64 length_step:i64 next_n:i32 width:i32 cluster_size:i32
+    scores:pointer table:pointer seq_lens:pointer requests:pointer later:pointer most_seen:pointer
+    out:pointer positions:pointer score_stride:i64 table_stride:i64 page_step:i64 length_step:i64
+    tokens:i32 next_n:i32 width:i32 table_tokens:i32 most_keys:i32 outlier_keys:i32 warmed_keys:i32
+    clusters:i32 cluster_size:i32
 """
-BINS = 4096
-THREADS = 512
+WARPGROUPS = 4
 LARGEST_CLUSTER = 16
-LEAST_STRETCH = 4096  # positions; a shorter one does not pay for its block
+CAPACITY = 8192  # scores that a block holds
+FIXED_BYTES = 8192 + 768  # ties, histograms and counts
+MOST_WARMED_TOKENS = 64
+# SM12x has clusters too, but they are reported to be slow there.
+CLUSTER_SMS = (90, 100, 103)
+USUAL, OUTLIERS = "portable/top_k.cu", "portable/top_k_outliers.cu"
+LEAST_OUTLIER_SHARE = 98304  # keys for each block of a row; fewer take no longer than a launch of their own
+MOST_OUTLIER_TOKENS = 1024  # among more, one long row hardly shows
+OUTLIER_CLUSTERS = 4
 
 
-def program(problem: Problem) -> Program:
-    defines = {
-        "THREADS": THREADS,
-        "BLOCKS_PER_SM": 2,
-        "TOPK": problem.spec.topk,
+def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
+    """For top_k_pick.cuh, and the shared memory that it takes."""
+    picking, threads = problem.picking, 128 * warpgroups
+    large = picking.count > 2048  # then the winners need the pages' room, to fit the smallest cards
+    quads, staged_pages = ceil_div(CAPACITY, 4 * threads), 512 if large else 2560
+    fixed = {
+        "PICK_COUNT": picking.count,
+        "WIDTH": picking.width,
+        "FIRST": picking.first,
+        "LAST": picking.last,
+        "PICK_TOKENS": picking.group,
+        **visibility_defines(picking.visibility),
         "PAGE_SIZE": problem.page_size,
         "SORTED": problem.deterministic,
+        "WARPGROUPS": warpgroups,
+        "QUADS": quads,
+        "SAMPLE_STRIDE": 48 if large else 96,  # the widest at which the scores above the floor fit one block
+        "STAGED_PAGES": staged_pages,
     }
-    shared_bytes = 2 * 4 * BINS + 8 * round_up(problem.spec.topk + BINS, THREADS) + 256
-    return Program("portable/top_k.cu", ARGUMENTS, THREADS, shared_bytes, tuple(defines.items()), LARGEST_CLUSTER)
+    return fixed, FIXED_BYTES + 32 * quads * threads + round_up(4 * (picking.count + staged_pages), 16)
+
+
+def program(problem: Problem, source: str = USUAL) -> Program:
+    fixed, shared_bytes = defines(problem, WARPGROUPS)
+    return Program(source, ARGUMENTS, 128 * WARPGROUPS, shared_bytes, tuple(fixed.items()), LARGEST_CLUSTER)
 
 
 def one_block_per_sm(resident: Mapping[int, int], sm_count: int) -> dict[int, int]:
@@ -41,40 +65,54 @@ def one_block_per_sm(resident: Mapping[int, int], sm_count: int) -> dict[int, in
     return {size: count // sharing for size, count in resident.items()}
 
 
-def cluster_size(clusters: int, pieces: int, resident: Mapping[int, int]) -> int:
-    """Among the sizes at which all the clusters run at once, the smallest that leaves a block the fewest pieces."""
-    sizes = (size for size, count in resident.items() if clusters <= count)
-    return min(sizes, key=lambda size: (ceil_div(pieces, size), size), default=1)
+def cluster_size(tokens: int, width: int, resident: Mapping[int, int]) -> int:
+    """The largest power of two whose clusters all run at once, up to the first that holds a whole row."""
+    sizes = (size for size in (2, 4, 8, 16) if tokens <= resident.get(size, 0) and size // 2 * CAPACITY < width)
+    return max(sizes, default=1)
 
 
 def variants(gpu: Gpu) -> list[Variant]:
-    problems = (example(), example(topk=BINS, deterministic=True)) if gpu.sm >= FIRST_SM else ()
+    problems = (
+        example(),
+        example(topk=4096, deterministic=True, index_first=16, index_last=1024),
+        example(index_ratio=4, index_groups="own"),
+    )
     return [Variant(program(problem), problem) for problem in problems]
 
 
-def bind(binding: Binding) -> TopK:
+def bind(binding: Binding) -> Callable[..., None]:
     assert binding.gpu is not None
-    page_size, kernel = binding.problem.page_size, load(program(binding.problem), binding)
-    # The kernel is bound by its instructions, so splitting a row helps only while it reaches idle SMs.
-    resident = one_block_per_sm(kernel.resident_clusters, binding.gpu.sm_count)
+    problem = binding.problem
+    usual, clustered = load(program(problem), binding), binding.gpu.sm in CLUSTER_SMS
+    resident = one_block_per_sm(usual.resident_clusters, binding.gpu.sm_count) if clustered else {}
+    blocks_for = functools.lru_cache(maxsize=4096)(functools.partial(cluster_size, resident=resident))
+    largest, widest = blocks_for(1, LEAST_OUTLIER_SHARE), problem.max_pages * problem.page_size // problem.picking.group
+    outliers = load(program(problem, OUTLIERS), binding) if largest >= 8 and widest > 2 * LEAST_OUTLIER_SHARE else None
 
-    @functools.lru_cache(maxsize=4096)
-    def blocks_for(tokens: int, stretches: int) -> int:
-        return cluster_size(tokens, stretches, resident)
-
-    def run(args: TopKArgs) -> None:
-        scores, batch = args.scores, args.batch
-        width = min(scores.shape[1], batch.block_table.shape[1] * page_size)
-        blocks = blocks_for(batch.num_tokens, width // LEAST_STRETCH)
-        kernel(
-            batch.num_tokens,
-            blocks,
-            scores=scores.data_ptr(),
-            score_stride=scores.stride(0),
-            out=args.out.data_ptr(),
-            width=width,
-            cluster_size=blocks,
-            **batch_arguments(batch),
-        )
+    def run(args: TopKArgs, only_fitting: bool = False) -> None:
+        """With `only_fitting`, a row that needs more scores than there are is left alone, and not cut short."""
+        scores, batch, tokens = args.scores, args.batch, args.batch.num_tokens
+        table_tokens = batch.block_table.shape[1] * problem.page_size
+        table_keys = table_tokens // problem.picking.group
+        width = min(scores.shape[1], table_keys)
+        blocks = blocks_for(tokens, width)
+        outlier_keys = LEAST_OUTLIER_SHARE * blocks
+        if not outliers or 4 * blocks > largest or width <= 2 * outlier_keys or tokens > MOST_OUTLIER_TOKENS:
+            outlier_keys = 0
+        arguments = batch_arguments(batch) | {
+            "scores": scores.data_ptr(),
+            "score_stride": scores.stride(0),
+            "out": args.out.data_ptr(),
+            "positions": 0 if args.positions is None else args.positions.data_ptr(),
+            "tokens": tokens,
+            "width": table_keys if only_fitting else width,
+            "table_tokens": table_tokens,
+            "most_keys": max(width, problem.picking.count),
+            "outlier_keys": outlier_keys,
+            "warmed_keys": min(width, CAPACITY) if tokens <= MOST_WARMED_TOKENS else 0,
+        }
+        if outliers and outlier_keys:
+            outliers(OUTLIER_CLUSTERS, largest, clusters=OUTLIER_CLUSTERS, cluster_size=largest, **arguments)
+        usual(tokens, blocks, clusters=tokens, cluster_size=blocks, **arguments)
 
     return run

@@ -1,15 +1,13 @@
 """The indexer on wgmma."""
 
+import functools
+
 from mla_dispatch.kernels.cuda.common import scores
+from mla_dispatch.kernels.cuda.sm90.select import DESIGN, selector
 from mla_dispatch.kernels.variant import Variant
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.scores import Scores
 from mla_dispatch.probing.environment import Gpu
-
-# Four warpgroups leave a thread 128 registers, which hold the weights of this many tokens x heads.
-MOST_WEIGHTS_FOR_FOUR_WARPGROUPS = 128
-
-DESIGN = scores.Design("sm90/scores.cu", 2, lambda columns: 4 if columns <= MOST_WEIGHTS_FOR_FOUR_WARPGROUPS else 3)
 
 
 def variants(gpu: Gpu) -> list[Variant]:
@@ -17,4 +15,6 @@ def variants(gpu: Gpu) -> list[Variant]:
 
 
 def bind(binding: Binding) -> Scores:
-    return scores.bind_design(binding, DESIGN)
+    score = scores.bind_design(binding, DESIGN)
+    select = functools.cache(lambda: selector(binding, score))
+    return lambda args: score(args) if args.slots is None else select()(args)
