@@ -25,6 +25,7 @@ from mla_dispatch.picking import Visibility
 NOT_A_TOKEN = tl.constexpr(maps.NOT_A_TOKEN)
 TOKENS = tl.constexpr(128)  # in a block that gives a value for each
 COLUMNS = tl.constexpr(512)  # in a block that gives part of a token's row
+REQUESTS = tl.constexpr(32)  # in a step
 REGIONS = tl.constexpr(4)
 STRIP_BYTES = tl.constexpr(32)
 
@@ -36,8 +37,8 @@ def token_map(
     await_inputs(SM)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     request, end, before = tl.zeros([TOKENS], tl.int32), tl.full([TOKENS], NOT_A_TOKEN, tl.int32), 0
-    for first in dynamic_range(0, requests, TOKENS):
-        numbers = first + tl.arange(0, TOKENS)
+    for first in dynamic_range(0, requests, REQUESTS):
+        numbers = first + tl.arange(0, REQUESTS)
         counts = load_integers(lengths, numbers.to(tl.int64) * step, numbers < requests)
         ends = before + tl.cumsum(tl.minimum(tl.maximum(counts, 0), tokens), 0)
         passed = ends[None, :] <= token[:, None]
@@ -133,7 +134,7 @@ def copy_slots(
 _ROWS = "batch:batch storage:visibility page_size:i32 out:*i32"
 _POOLS, _NUMBERS = (",".join([name] * REGIONS.value) for name in ("loose_pool", "i32"))
 
-TOKEN_MAP = program(token_map, "lengths:integers step:i64 requests:i32 tokens:i32 out:*i32", warps=16)
+TOKEN_MAP = program(token_map, "lengths:integers step:i64 requests:i32 tokens:i32 out:*i32")
 NEW_SLOTS = program(new_slots, f"{_ROWS} tokens:i32")
 SLOTS_AT = program(slots_at, f"{_ROWS} width:i32 positions:integers ratio:i32")
 RECENT = program(recent, f"{_ROWS} width:i32")

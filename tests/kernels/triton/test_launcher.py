@@ -45,7 +45,7 @@ def test_a_launch_reaches_the_driver_as_it_was_given(tmp_path):
     folders = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
     variables = os.environ | folders | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=variables, capture_output=True, text=True)
-    assert done.stdout == "grid 3 2 threads 512 attributes 1 stream 55 function 77 arguments 4096 2 -9\n", done.stderr
+    assert done.stdout == "grid 3 2 threads 128 attributes 1 stream 55 function 77 arguments 4096 2 -9\n", done.stderr
 
 
 def test_a_signature_lists_its_kernels_leading_arguments_in_order():
