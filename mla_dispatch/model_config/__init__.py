@@ -82,7 +82,7 @@ def _report(config: Config, refuse: bool) -> None:
 
 def _layer_fields(config: Config, model: Model, layer: int) -> Fields:
     drafts = config.whole("num_nextn_predict_layers", 0, least=0)
-    end = min(model.count + drafts, MOST_LAYERS) if model.count else MOST_LAYERS
+    end = min(model.depth + drafts, MOST_LAYERS) if model.depth else MOST_LAYERS
     if isinstance(layer, bool) or not isinstance(layer, int) or not 0 <= layer < end:
         raise ConfigError(f"layer must be an integer from 0 to {end - 1}, got {shown(layer)}")
     fields = model.layer(layer).fields
@@ -94,7 +94,7 @@ def _layer_fields(config: Config, model: Model, layer: int) -> Fields:
 
 def _kinds(config: Config, model: Model) -> list[Kind]:
     kinds: dict[frozenset[object], Kind] = {}
-    for number in range(model.count):
+    for number in range(model.depth):
         with config.noting_errors():
             fields, owns_kv, owns_index = model.layer(number)
             if fields is not None:

@@ -16,7 +16,8 @@ def _words(*patterns: str) -> re.Pattern[str]:
 ATTENTION = _words(
     "^index|indexer|kpool|dsa|nsa|moba|sinks?|windows?|sliding|swa|compress(?:ed|or|ion)?|candidates?|alibi|causal",
     "bidirectional|softmax_(?:scale|type|offset)|sm_scale|query_pre_attn_scalar|scale_attn|clip_qkv|kv_shar(?:ed|ing)",
-    "sparse_(?:attn|attention|topk|block|config)|(?:init|local|global|recent)_(?:tokens|blocks)|^logit_cap",
+    "sparse_(?:attn|attention|mla|topk|block|config)|(?:init|local|global|recent|forced)_(?:tokens|blocks)",
+    "^(?:logits?_)?soft_?cap(?:ping)?|^logit_cap|qk_scale",
     "(?:attn|attention)_(?:logits?_)?(?:soft_?cap(?:ping)?|cap|scale|scaling|multiplier|temperature|chunk|topk)",
 )
 # These shape the tensors that the caller gives us, or belong to another part of the model.

@@ -33,6 +33,8 @@ def read(config: Config) -> Model:
     for rule in (_glm_groups, _hy4_groups, _forced_tokens):
         with config.noting_errors():
             sparse |= rule(config, sparse)
+    with config.noting_errors():
+        config.section("dsa_config")  # if it is an object, its keys are among the others by now
     note_unknown_keys(config, KEYS)
     layers = layout.Layout(Config({}))
     with config.noting_errors():

@@ -16,7 +16,7 @@ class Layer(NamedTuple):
 
 class Model(NamedTuple):
     layer: Callable[[int], Layer]
-    count: int  # 0 if the config does not say
+    depth: int  # the number of layers; 0 if the config does not say
     usual: Fields | None = None  # the kind that is meant when no layer is given
 
 

@@ -122,6 +122,8 @@ UNHONOURED = [
     [
         *UNHONOURED,
         {"sliding_window": 512},
+        {"logits_soft_cap": 30},
+        {"dsa_config": "sparse"},
         {"candidate_topk_blocks": 2048},
         {"learnable_sink": "perhaps"},
         {"index_local_tokens": 4096},

@@ -48,9 +48,9 @@ class Pages:
         self._stride = 0  # of a page, which a format may pad
         self._pool: md.Cache | None = None
 
-    def reserve(self, plan: md.Plan, sequences: int, pages_each: int, with_index: bool) -> md.Cache:
-        """The pages as `plan` takes them, grown to `pages_each` for every sequence."""
-        kv, layout = self.kv, (plan.cache_format, plan.index_format, plan.page_size)
+    def reserve(self, plan: md.Plan, sequences: int, pages_each: int, with_index: bool, ring: int = 0) -> md.Cache:
+        """The pages as `plan` takes them, grown to `pages_each` a sequence. A `ring` wraps after so many tokens."""
+        kv, layout = self.kv, (plan.cache_format, plan.index_format, plan.page_size, ring)
         if kv is not None and self._layout != layout:
             raise InputError("past_key_values was filled under other options of patch; start a new cache")
         if kv is None or (*kv.shape[:2], kv.stride(1), kv.device) != (sequences, pages_each, self._stride, plan.device):

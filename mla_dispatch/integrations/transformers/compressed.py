@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mla_dispatch.integrations.transformers.cache import REWIND
 from mla_dispatch.integrations.transformers.layer import AttentionLayer, Projected, normalize
 from mla_dispatch.integrations.transformers.pooling import Groups, Pooling
 from mla_dispatch.integrations.transformers.rotation import Pairing, Rotations, rotations, turned
@@ -21,8 +22,9 @@ class CompressedLayer(AttentionLayer):
         self._index_dim = spec.index_dim if spec.index_heads else 0
         self.mixed_width = spec.num_heads * spec.value_dim
         self.angles = self.module.rope_layer_type, self._index_dim
-        self._window_paging = self.step.paging(plan, window=spec.window)
-        self._window = stored.window.reserve(plan, self.sequences, self._window_paging.pages_each, with_index=False)
+        ring = spec.window + max(plan.max_tokens, REWIND)
+        self._window_paging = self.step.paging(plan, ring=ring)
+        self._window = stored.window.reserve(plan, self.sequences, self._window_paging.pages_each, False, ring)
         self.pool = self._window
         if self._compressor is not None:
             self.paging = self.step.paging(plan, spec.index_ratio)

@@ -11,7 +11,7 @@ from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.integrations.transformers.cache import Ledger, PagedLayer
 from mla_dispatch.integrations.transformers.rotation import Rotations
 from mla_dispatch.integrations.transformers.step import Chunk, Paging, Step
-from mla_dispatch.integrations.transformers.survey import indexer_of, rewired
+from mla_dispatch.integrations.transformers.survey import has_hooks, indexer_of, rewired
 
 
 class Projected(NamedTuple):
@@ -90,7 +90,7 @@ def is_stock_norm(norm: Any) -> bool:
 
 def normalize(norm: Any, values: Tensor) -> Tensor:
     """One launch where the stock module takes eight, if it is plain and its weight is like the values."""
-    if not is_stock_norm(norm) or norm._forward_hooks or norm._forward_pre_hooks or rewired(norm):
+    if not is_stock_norm(norm) or has_hooks(norm) or rewired(norm):
         return norm(values)
     weight = norm.weight
     if weight.dtype != values.dtype or weight.device != values.device:

@@ -11,6 +11,7 @@ from mla_dispatch.integrations.transformers.picks import Picks, through_hooks
 from mla_dispatch.integrations.transformers.replay import Replay
 from mla_dispatch.integrations.transformers.rotation import Rotations
 from mla_dispatch.integrations.transformers.step import Chunk
+from mla_dispatch.integrations.transformers.survey import has_hooks
 
 ALL = slice(None)
 
@@ -68,7 +69,7 @@ def _hooked(layer: AttentionLayer, hidden: Tensor, picks: Any, whole: bool) -> t
             layer.store(inputs, chunk)
             positions[chunk.span] = layer.select(inputs, chunk, return_positions=True)[1]
         picks = Picks(layer).as_stock(positions)
-        if everything and layer.indexer._forward_hooks:
+        if everything and has_hooks(layer.indexer):
             picks = through_hooks(layer.indexer, picks, hidden, everything.query_latent.unflatten(0, hidden.shape[:2]))
             positions = Picks(layer).as_ours(picks)
     elif plan.spec.index_heads:

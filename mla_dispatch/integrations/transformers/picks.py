@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.modules import module as torch_modules
 
 from mla_dispatch.errors import InputError
 from mla_dispatch.inputs.staging import send
@@ -26,6 +27,18 @@ class Picks:
         self._real = self._send(np.flatnonzero(layer.step.new))
 
     def as_stock(self, positions: Tensor) -> Tensor:
+        picks = self._as_stock(positions)
+        self._layer.step.shown = picks.clone(), positions
+        return picks
+
+    def as_ours(self, picks: object) -> Tensor:
+        """Picks that no hook has changed keep their order, and so the bits of their attention."""
+        shown, positions = self._layer.step.shown
+        if isinstance(picks, Tensor) and torch.equal(picks.to(shown.device), shown):
+            return positions.to(self._layer.device)
+        return self._as_ours(picks)
+
+    def _as_stock(self, positions: Tensor) -> Tensor:
         spec, new, columns = self._spec, self._layer.step.new, self._stored.shape[1]
         picks = positions.new_full((new.size, positions.shape[1]), -1, dtype=torch.int64)
         picks = picks.index_copy_(0, self._real, positions.long()).unflatten(0, new.shape)
@@ -40,7 +53,7 @@ class Picks:
         column_of = self._send(np.argsort(~self._stored, axis=1, kind="stable"))
         return column_of.gather(1, picks.clamp(min=0).flatten(1)).view_as(picks).where(picks >= 0, -1).int()
 
-    def as_ours(self, picks: object) -> Tensor:
+    def _as_ours(self, picks: object) -> Tensor:
         """As under stock's mask, a pick counts once, and not at all if it is padding or lies ahead."""
         step, width = self._layer.step, self._spec.slot_width
         if not isinstance(picks, Tensor) or picks.dim() != 3 or picks.shape[:2] != step.new.shape:
@@ -68,8 +81,12 @@ def through_hooks(indexer: Any, picks: Tensor, hidden: Tensor, query_latent: Ten
     """Runs its forward hooks, which get the first two of its arguments."""
     args = hidden, query_latent
     kwargs = dict(zip(parameters(type(indexer)), args, strict=False))
-    for handle, hook in list(indexer._forward_hooks.items()):
-        inputs = (args, kwargs) if handle in indexer._forward_hooks_with_kwargs else (args,)
+    for hook in list(torch_modules._global_forward_pre_hooks.values()):
+        if hook(indexer, args) is not None:
+            raise InputError("a global pre-hook changed an indexer's arguments, which a patched model cannot follow")
+    with_kwargs = {*torch_modules._global_forward_hooks_with_kwargs, *indexer._forward_hooks_with_kwargs}
+    for handle, hook in [*torch_modules._global_forward_hooks.items(), *indexer._forward_hooks.items()]:
+        inputs = (args, kwargs) if handle in with_kwargs else (args,)
         changed = hook(indexer, *inputs, picks)
         picks = picks if changed is None else changed
     return picks

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
 from mla_dispatch.integrations.transformers.layer import AttentionLayer, Projected, is_stock_norm
 from mla_dispatch.integrations.transformers.rotation import Rotations
-from mla_dispatch.integrations.transformers.survey import REPLACED, rewired
+from mla_dispatch.integrations.transformers.survey import REPLACED, has_hooks, rewired
 from mla_dispatch.streams import raw_stream
 
 MOST_TOKENS = 64  # above this the GPU is busy for longer than the launches take
@@ -70,8 +69,6 @@ def _key(module: Any, hidden: Tensor) -> list[object] | None:
         return None
     if raw_stream(device.index):  # only the default stream orders all uses of the buffers
         return None
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return None
     key: list[object] = [hidden.shape, hidden.dtype]
     return key if _add_weights(module, key) else None
 
@@ -87,7 +84,7 @@ def _add_weights(module: Any, key: list[object]) -> bool:
         if part is None or name in NOT_REPLAYED:
             continue
         stock = name in REPLACED or type(part) in (nn.Linear, nn.LayerNorm) or is_stock_norm(part)
-        if not stock or part._forward_hooks or part._forward_pre_hooks or rewired(part) or not _add_weights(part, key):
+        if not stock or has_hooks(part) or rewired(part) or not _add_weights(part, key):
             return False
     return True
 

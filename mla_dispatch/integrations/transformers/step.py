@@ -86,6 +86,7 @@ class Step(Shared):
         self.tokens = int(self._counts.sum())
         self.padded = self.tokens < new.size
         self.selection: Tensor | None = None  # the slots that the latest indexer picked, if a later layer shares them
+        self.shown: tuple[Tensor, ...] = ()  # under hooks: its picks as stock has them, and as positions
 
         furthest = ledger.furthest if ledger.columns else self._past
         forgetful = any(layer.spec.window or layer.spec.index_groups for layer in layers.values())
@@ -99,12 +100,12 @@ class Step(Shared):
     def plan(self, number: int, device: torch.device) -> md.Plan:
         return self._plans.on(device, self.layers[number].spec, self.longest)
 
-    def paging(self, plan: md.Plan, ratio: int = 1, window: int = 0) -> Paging:
+    def paging(self, plan: md.Plan, ratio: int = 1, ring: int = 0) -> Paging:
         page_size = plan.page_size
         if self.longest > self._capacity:
             needed = ceil_div(self.longest, page_size)
             self._capacity = (needed + needed // SPARE_SHARE) * page_size
-        tokens = min(self._capacity, window + max(plan.max_tokens, REWIND)) if window else self._capacity
+        tokens = min(self._capacity, ring) if ring else self._capacity
         return Paging(ratio, page_size, ceil_div(tokens, ratio * page_size))
 
     def chunks(self, plan: md.Plan) -> list[Chunk]:

@@ -3,13 +3,15 @@
 import functools
 from typing import Any, NamedTuple
 
+from torch.nn.modules import module as torch_modules
+
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations.transformers.families import GLM_NEXT, V4, Family
 from mla_dispatch.spec import ModelSpec
 
-# Their work is done by our kernels, or folded into other products, so they are never called.
+# Their work is done by our kernels, or folded into other products, so they are not called as in stock.
 REPLACED = ("compressor", "indexer", "scorer")
-FOLDED = "kv_b_proj"
+FOLDED = ("kv_b_proj", "rotary_emb")
 
 
 class Layer(NamedTuple):
@@ -45,6 +47,11 @@ def survey(decoder: Any, family: Family) -> dict[int, Layer]:
     return layers
 
 
+def has_hooks(module: Any) -> bool:
+    everywhere = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere)
+
+
 def rewired(module: Any) -> bool:
     """Whether it has been given another forward, other than by accelerate, whose wrapper only moves tensors."""
     own = module.__dict__.get("_old_forward" if "_hf_hook" in module.__dict__ else "forward")
@@ -64,14 +71,14 @@ def _check_parts(module: Any, path: str, source: str) -> bool:
     for name, part in module._modules.items():
         if part is None:
             continue
-        hooked |= bool(part._forward_hooks or part._forward_pre_hooks)
-        if name in REPLACED or name == FOLDED:
+        hooked |= has_hooks(part)
+        if name in REPLACED or name in FOLDED:
             if part._forward_pre_hooks or (part._forward_hooks and name != "indexer"):
                 raise ConfigError(
-                    f"a patched model never calls {path}.{name}, so its hook would not fire; "
+                    f"a patched model does not call {path}.{name} as stock does, so its hook cannot fire; "
                     "remove the hook, or unpatch(model). A forward hook on an indexer does fire"
                 )
-            if name != FOLDED and (type(part).__module__ != source or rewired(part)):
+            if name in REPLACED and (type(part).__module__ != source or rewired(part)):
                 raise ConfigError(
                     f"{path}.{name} is not the stock module, and a patched model would ignore that; "
                     "change the picks in a forward hook on the indexer, or unpatch(model)"

@@ -69,6 +69,9 @@ def test_a_window_takes_back_a_few_tokens_and_refuses_many(device):
     cache.crop(-4)
     with pytest.raises(md.MLADispatchError, match="more than 64 tokens were cropped"):
         continuation(model, cache, tokens[1:, 135:136])
+    cache = model(tokens[:, :8])[CACHE]
+    with pytest.raises(md.MLADispatchError, match="other options"):
+        continuation(patch(model, "fp8", page_size=8), cache, tokens[:, 8:9])
 
 
 @pytest.mark.parametrize("family", ["deepseek", "glm"])

@@ -76,6 +76,13 @@ def test_hooks_on_the_parts_fire_once_with_stocks_shapes(family, device):
     assert errors(found, expected).max() < TOLERANCE["bf16"]
 
 
+def test_a_hook_on_all_modules_sees_the_indexers(device):
+    model, called = patch(build("glm", device)), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, args, output: called.append(module)):
+        model(prompts(1, 4, device))
+    assert {*indexers(model), attention_layers(model)[0].q_a_layernorm} <= set(called)
+
+
 def ignore(*arguments):
     return None
 
@@ -91,6 +98,7 @@ def subclass(module):
         ("deepseek", "indexer", lambda module: module.register_forward_pre_hook(ignore)),
         ("deepseek", "indexer", lambda module: setattr(module, "forward", ignore)),
         ("deepseek", "indexer", subclass),
+        ("v4", "compressor.indexer.rotary_emb", lambda module: module.register_forward_hook(ignore)),
         ("v4", "compressor", lambda module: module.register_forward_hook(ignore)),
         ("v4", "compressor.indexer.scorer", lambda module: module.register_forward_hook(ignore)),
     ],
