@@ -15,7 +15,7 @@ _plans: WeakValueDictionary[tuple[object, ...], Plan] = WeakValueDictionary()
 
 def shared_plan(spec: ModelSpec, kv_cache_dtype: str, prepare: Callable[[Plan], None], **options: Any) -> Plan:
     """`prepare` sees each plan once, when it is new. `options` are those of `plan`."""
-    key = (spec, kv_cache_dtype, *sorted(options.items()))
+    key = (spec, kv_cache_dtype, *sorted(item for item in options.items() if item[0] != "share_workspace"))
     if (plan := _plans.get(key)) is None:
         engines_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # an engine changes this, and the device, while it builds a model

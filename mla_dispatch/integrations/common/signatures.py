@@ -20,6 +20,17 @@ class Installed(NamedTuple):
     version: str
     mismatches: list[str]
 
+    def describe(self, engine: str, tested: str, switch: str, command: str) -> str:
+        """What doctor shows, and what the plugin says at start-up."""
+        if self.mismatches:
+            return (
+                f"{engine} {self.version} has signatures that the mla-dispatch plugin does not know: "
+                f"{'; '.join(self.mismatches)}. Install {engine.lower()}=={tested}, or leave {switch} unset"
+            )
+        same = self.version.partition("+")[0] == tested
+        fit = "fits" if same else f"was tested with {tested} only, and knows the signatures of"
+        return f"the mla-dispatch plugin {fit} {engine} {self.version}. Serve with: {switch}=1 {command}"
+
 
 def find_engine(package: str, known: Known) -> Installed | None:
     spec = util.find_spec(package)

@@ -36,12 +36,4 @@ def status() -> str | None:
 
 
 def _describe(installed: Installed) -> str:
-    if installed.mismatches:
-        return (
-            f"SGLang {installed.version} has signatures that the mla-dispatch plugin does not know: "
-            f"{'; '.join(installed.mismatches)}. Install sglang=={TESTED_VERSION}, or leave {SWITCH} unset"
-        )
-    same = installed.version.partition("+")[0] == TESTED_VERSION
-    fit = "fits" if same else f"was tested with {TESTED_VERSION} only, and knows the signatures of"
-    command = f"{SWITCH}=1 sglang serve --model-path MODEL"
-    return f"the mla-dispatch plugin {fit} SGLang {installed.version}. Serve with: {command}"
+    return installed.describe("SGLang", TESTED_VERSION, SWITCH, "sglang serve --model-path MODEL")

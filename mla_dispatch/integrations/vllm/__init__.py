@@ -1,20 +1,23 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes; nothing here imports vLLM until it is turned on."""
 
-import os
+import functools
+import sys
+from typing import Any
 
 from mla_dispatch.errors import ConfigError
-from mla_dispatch.integrations.vllm.compatibility import TESTED_VERSION, Installed, find_vllm
+from mla_dispatch.integrations.common.signatures import Installed, find_engine
+from mla_dispatch.integrations.vllm.compatibility import KNOWN, SWITCH, TESTED_VERSION
+from mla_dispatch.state import switch
 
 __all__ = ["register", "status"]
 
-SWITCH = "MLA_DISPATCH_VLLM"
-
 
 def register() -> None:
-    """Offers the backend to vLLM if MLA_DISPATCH_VLLM=1. Calling it again does nothing more."""
-    if not _turned_on():
+    """Takes over vLLM's sparse attention if MLA_DISPATCH_VLLM=1. Calling it again does nothing more."""
+    if not switch(SWITCH):
+        _name_the_switch_when_custom_is_missing()
         return
-    installed = find_vllm()
+    installed = find_engine("vllm", KNOWN)
     if installed is None:
         raise ConfigError(f"{SWITCH} is set, and vLLM is not installed; install vllm=={TESTED_VERSION}")
     if installed.mismatches:
@@ -25,22 +28,26 @@ def register() -> None:
 
 
 def status() -> str | None:
-    """What the plugin would say at vLLM's start-up, or None without vLLM. It reads vLLM's source and imports none."""
-    installed = find_vllm()
+    """Whether the plugin fits the installed vLLM, or None without one. It reads vLLM's source and imports none."""
+    installed = find_engine("vllm", KNOWN)
     return None if installed is None else _describe(installed)
 
 
-def _turned_on() -> bool:
-    return os.environ.get(SWITCH, "").strip().lower() in ("1", "true", "yes", "on")
-
-
 def _describe(installed: Installed) -> str:
-    if installed.mismatches:
-        return (
-            f"vLLM {installed.version} has signatures that the mla-dispatch plugin does not know: "
-            f"{'; '.join(installed.mismatches)}. Install vllm=={TESTED_VERSION}, or leave {SWITCH} unset"
-        )
-    same = installed.version.partition("+")[0] == TESTED_VERSION
-    fit = "fits" if same else f"was tested with {TESTED_VERSION} only, and knows the signatures of"
-    use = "on; choose it with" if _turned_on() else f"off; turn it on with {SWITCH}=1 and"
-    return f"the mla-dispatch plugin {fit} vLLM {installed.version}. It is {use} --attention-backend CUSTOM"
+    return installed.describe("vLLM", TESTED_VERSION, SWITCH, "vllm serve MODEL")
+
+
+def _name_the_switch_when_custom_is_missing() -> None:
+    """All that the plugin does while off, on any vLLM: it adds a sentence to an error."""
+    backends: Any = getattr(sys.modules.get("vllm.v1.attention.backends.registry"), "AttentionBackendEnum", None)
+    if (stock := getattr(backends, "get_path", None)) is None or hasattr(stock, "__wrapped__"):
+        return
+
+    @functools.wraps(stock)
+    def get_path(backend: Any, *arguments: Any, **options: Any) -> str:
+        try:
+            return stock(backend, *arguments, **options)
+        except ValueError as error:
+            raise ValueError(f"{error}. If you meant mla-dispatch, set {SWITCH}=1 on every node") from None
+
+    backends.get_path = get_path

@@ -6,36 +6,39 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from mla_dispatch.integrations.vllm.attention import DispatchAttention
-from mla_dispatch.integrations.vllm.metadata import StepBuilder
-from mla_dispatch.integrations.vllm.planning import PAGE_SIZE
+from mla_dispatch.integrations.vllm.options import CACHE_DTYPES, V32
 
 
 class DispatchBackend(AttentionBackend):
     """Also the backend of the indexer's cache, whose usual metadata builder calls DeepGEMM."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.bfloat16]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = CACHE_DTYPES
+    block_size: ClassVar[int] = V32.block_size
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[DispatchAttention]:
+    def get_impl_cls() -> type:
+        from mla_dispatch.integrations.vllm.attention import DispatchAttention  # only workers need its imports
+
         return DispatchAttention
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
+    def get_builder_cls() -> type:
+        from mla_dispatch.integrations.vllm.metadata import StepBuilder
+
         return StepBuilder
 
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[int]:
-        return [PAGE_SIZE]
+    @classmethod
+    def get_supported_kernel_block_sizes(cls, kv_cache_spec: KVCacheSpec | None = None) -> list[int]:
+        return [cls.block_size]
 
     @classmethod
     def supports_block_size(cls, block_size: int | None) -> bool:
-        return block_size in (None, PAGE_SIZE)
+        return block_size in (None, cls.block_size)
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
@@ -50,5 +53,9 @@ class DispatchBackend(AttentionBackend):
         return True
 
     @classmethod
-    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
-        return False
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True

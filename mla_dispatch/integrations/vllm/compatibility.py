@@ -1,25 +1,46 @@
 """The vLLM that the plugin was written for."""
 
-from mla_dispatch.integrations.common.signatures import Installed, Known, find_engine
+from mla_dispatch.integrations.common.signatures import Known
 
+SWITCH = "MLA_DISPATCH_VLLM"
 TESTED_VERSION = "0.35.0"
 
 KNOWN: Known = {
+    "engine.arg_utils": {"EngineArgs": "create_engine_config"},
+    "v1.attention.selector": {"_cached_get_attn_backend": "backend attn_selector_config num_heads _run_kv_cache_dtype"},
+    "v1.attention.ops.shardq": {
+        "build_shardq_split": "common_attn_metadata vllm_config sequence_parallel",
+        "ShardQSplit": "num_decode_tokens local_token_ids",
+        "ShardQMetadata": "attn_metadata",
+    },
+    "model_executor.layers.attention.sparse_mla_attention": {
+        "SparseMLACommonImpl": "supports_shardq forward_mha",
+        "SparseMLACommonImpl.__init__": (
+            "num_heads head_size scale num_kv_heads alibi_slopes sliding_window kv_cache_dtype logits_soft_cap "
+            "attn_type kv_sharing_target_layer_name q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim "
+            "qk_head_dim v_head_dim kv_b_proj indexer topk_indices_buffer index_group_builder q_pad_num_heads"
+        ),
+        "SharedTopkIndicesBuffer.init_topk_indices_buffer": "indexer topk_indices_buffer",
+        "SparseMLACommonMetadataBuilder": "metadata_cls build determine_chunked_prefill_workspace_size",
+    },
+    "utils.deep_gemm": {"mqa_logits_use_mx_scales": ""},
     "v1.attention.backends.registry": {
         "register_backend": "backend class_path is_mamba",
         "AttentionBackendEnum": "CUSTOM is_overridden get_path",
     },
     "v1.attention.backend": {
         "max_decode_query_len": "vllm_config",
-        "AttentionBackend": "is_mla is_sparse supports_block_size supports_device_cpu_query_lens_mismatch",
+        "AttentionBackend": "is_mla is_sparse supports_block_size supports_sink supports_batch_invariance",
         "AttentionBackend.get_supported_kernel_block_sizes": "kv_cache_spec",
-        "AttentionImplBase": "is_sparse supports_dense_mha_prefill",
+        "AttentionImplBase": "supports_dense_mha_prefill supports_dcp need_to_return_lse_for_decode",
         "AttentionCGSupport": "UNIFORM_BATCH NEVER",
         "AttentionMetadataBuilder.__init__": "kv_cache_spec layer_names vllm_config device",
         "AttentionMetadataBuilder.build": "common_prefix_len common_attn_metadata fast_build",
         "AttentionMetadataBuilder.get_cudagraph_support": "vllm_config kv_cache_spec",
+        "AttentionMetadataBuilder.get_varlen_cudagraph_max_query_len": "vllm_config kv_cache_spec",
         "CommonAttentionMetadata": (
-            "query_start_loc_cpu seq_lens num_reqs num_actual_tokens max_seq_len block_table_tensor slot_mapping causal"
+            "query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound num_reqs num_actual_tokens "
+            "max_seq_len block_table_tensor slot_mapping causal"
         ),
         "MLAAttentionImpl.forward_mqa": "q kv_c_and_k_pe_cache attn_metadata layer",
         "MLAAttentionImpl.do_kv_cache_update": (
@@ -37,6 +58,7 @@ KNOWN: Known = {
             "topk_indices_buffer skip_k_cache_insert use_fp4_cache compress_ratio candidate_blocks "
             "candidate_block_size candidate_write cache_layout skip_topk_buffer_clear"
         ),
+        "should_skip_indexer_scoring": "mla_metadata cudagraph_runtime_mode",
         "SparseAttnIndexer.forward_cuda": "hidden_states q_quant k weights",
         "sparse_attn_indexer": (
             "hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt topk_tokens "
@@ -49,7 +71,3 @@ KNOWN: Known = {
     "models.deepseek_v32.attention": {"DeepseekV32Attention": "_sparse_indexer_and_attn"},
     "compilation.breakable_cudagraph": {"eager_break_during_capture": "fn"},
 }
-
-
-def find_vllm() -> Installed | None:
-    return find_engine("vllm", KNOWN)

@@ -1,15 +1,21 @@
 """What turning the plugin on does to vLLM. Each hook leaves layers on other backends as they were."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations.vllm.backend import DispatchBackend
 from mla_dispatch.integrations.vllm.indexer import DispatchIndexer
-from mla_dispatch.integrations.vllm.planning import canonical_cache_dtype, logger
+from mla_dispatch.integrations.vllm.options import choose_backend, logger
+from mla_dispatch.integrations.vllm.planning import canonical_cache_dtype
 
 BACKEND_PATH = ".".join(DispatchBackend.full_cls_name())
 
@@ -26,18 +32,33 @@ def install(greeting: str) -> None:
         )
     register_backend(custom, BACKEND_PATH)
     SparseAttnIndexer.register_oot(DispatchIndexer)
-    _canonicalize_for_our_backend()
+    wrap(EngineArgs, "create_engine_config", _create_engine_config)
+    wrap(selector, "_cached_get_attn_backend", _backend_for_layer)
+    wrap(mla_attention, "_canonicalize_sparse_mla_kv_cache_dtype", _cache_dtype)
     logger.info(greeting)
 
 
-def _canonicalize_for_our_backend() -> None:
+def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """`hook` gets vLLM's own function, and then its arguments."""
+    stock = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(lambda *arguments, **options: hook(stock, *arguments, **options)))
+
+
+def _create_engine_config(stock: Callable[..., VllmConfig], *arguments: Any, **options: Any) -> VllmConfig:
+    config = stock(*arguments, **options)
+    choose_backend(config)
+    return config
+
+
+def _backend_for_layer(stock: Callable[..., type], backend: Any, attn_selector_config: Any, **options: Any) -> type:
+    """Dense layers, such as a draft model's, inherit the backend of the sparse ones. vLLM chooses for them."""
+    if backend is AttentionBackendEnum.CUSTOM and not attn_selector_config.use_sparse:
+        backend = None
+    return stock(backend=backend, attn_selector_config=attn_selector_config, **options)
+
+
+def _cache_dtype(stock: Callable[..., str], attn_backend: type, kv_cache_dtype: str) -> str:
     """vLLM turns fp8 into fp8_ds_mla for the backends that it knows by name. Ours would get 576-byte rows."""
-    original = mla_attention._canonicalize_sparse_mla_kv_cache_dtype
-
-    @functools.wraps(original)
-    def canonicalize(attn_backend: type, kv_cache_dtype: str) -> str:
-        if issubclass(attn_backend, DispatchBackend):
-            return canonical_cache_dtype(kv_cache_dtype)
-        return original(attn_backend, kv_cache_dtype)
-
-    mla_attention._canonicalize_sparse_mla_kv_cache_dtype = canonicalize
+    if issubclass(attn_backend, DispatchBackend):
+        return canonical_cache_dtype(kv_cache_dtype)
+    return stock(attn_backend, kv_cache_dtype)

@@ -12,16 +12,17 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer, sparse_attn_indexer
+from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import direct_register_custom_op
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations.vllm.backend import DispatchBackend
-from mla_dispatch.integrations.vllm.planning import logger
+from mla_dispatch.integrations.vllm.options import WAY_OUT, is_ours
 
 OP_NAME = "mla_dispatch_select"
 PLAIN_ARGUMENTS = 8  # the op's later parameters serve other models
 FUSED_MODEL = "vllm.models.deepseek_v32.attention"
+KEY_WRITERS = ("vllm.models.deepseek_v32.common.kernels",)
 
 
 class DispatchIndexer(SparseAttnIndexer):
@@ -29,20 +30,18 @@ class DispatchIndexer(SparseAttnIndexer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         config = get_current_vllm_config()
-        self._ours = _backend_is_ours(config)
+        self._ours = is_ours(config)
+        choose_key_scales(self._ours)
         if not self._ours:
-            logger.warning_once("mla-dispatch leaves this model to vLLM; choose it with --attention-backend CUSTOM")
             super().__init__(*arguments, **options)
             return
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         if extras := list(given)[PLAIN_ARGUMENTS:]:
-            raise ConfigError(
-                "the mla-dispatch plugin serves the indexer of DeepSeek-V3.2 and GLM-5, and this model's also takes "
-                f"{', '.join(extras)}; drop --attention-backend CUSTOM"
-            )
+            raise ConfigError(f"the mla-dispatch plugin does not know an indexer with {', '.join(extras)}. {WAY_OUT}")
         CustomOp.__init__(self)  # vLLM's constructor insists on DeepGEMM
         self.k_cache, self.topk_indices_buffer = given["k_cache"], given["topk_indices_buffer"]
         self.topk_backend, self.logits_dtype = "auto", torch.float32  # the fused model reads these to pass them on
+        self.dense_mha_metadata_layer_name = ""
         self.k_cache.get_attn_backend = lambda: DispatchBackend
         _split_graphs_at_our_op(config)
         if FUSED_MODEL in sys.modules:  # it builds this op, and then calls the function behind it directly
@@ -51,13 +50,17 @@ class DispatchIndexer(SparseAttnIndexer):
     def forward(self, hidden_states: Tensor, q_quant: Tensor, k: Tensor | None, weights: Tensor) -> Tensor:
         if not self._ours:
             return super().forward(hidden_states, q_quant, k, weights)
-        torch.ops.vllm.mla_dispatch_select(self.k_cache.prefix, q_quant, k, weights, self.topk_indices_buffer)
-        return self.topk_indices_buffer
+        slots, dense_layer = self.topk_indices_buffer, self.dense_mha_metadata_layer_name
+        torch.ops.vllm.mla_dispatch_select(self.k_cache.prefix, q_quant, k, weights, slots, dense_layer)
+        return slots
 
 
-def _backend_is_ours(config: VllmConfig) -> bool:
-    attention = config.attention_config
-    return attention.backend_per_kind.get("mla_attention", attention.backend) is AttentionBackendEnum.CUSTOM
+def choose_key_scales(ours: bool) -> None:
+    """On SM100, vLLM's writers store a key's scale as four exponent bytes, for DeepGEMM. We read one float."""
+    for writer in KEY_WRITERS:
+        if writer in sys.modules:
+            packs = (lambda: False) if ours else deep_gemm.mqa_logits_use_mx_scales
+            vars(sys.modules[writer])["mqa_logits_use_mx_scales"] = packs
 
 
 def _split_graphs_at_our_op(config: VllmConfig) -> None:
@@ -68,11 +71,11 @@ def _split_graphs_at_our_op(config: VllmConfig) -> None:
 
 
 @eager_break_during_capture
-def _select(cache_name: str, q: Tensor, key: Tensor | None, weights: Tensor, slots: Tensor) -> None:
+def _select(cache_name: str, q: Tensor, key: Tensor | None, weights: Tensor, slots: Tensor, dense_layer: str) -> None:
     attention = getattr(get_forward_context().no_compile_layers[cache_name], "dispatch_attention", None)
     if attention is None:
-        raise ConfigError(f"the model gave {cache_name} an attention backend of its own; drop --attention-backend")
-    attention.select(cache_name, q, key, weights, slots)
+        raise ConfigError(f"the model gave {cache_name} an attention backend of its own. {WAY_OUT}")
+    attention.select(cache_name, q, key, weights, slots, dense_layer)
 
 
 @functools.wraps(sparse_attn_indexer)
@@ -80,7 +83,8 @@ def _fused_model_indexer(*arguments: Any, **options: Any) -> Tensor:
     _, cache_name, _, q, _, key, weights, *_, slots = arguments
     if not hasattr(get_forward_context().no_compile_layers[cache_name], "dispatch_attention"):
         return sparse_attn_indexer(*arguments, **options)
-    _select(cache_name, q, None if options["skip_k_cache_insert"] else key, weights, slots)
+    key = None if options["skip_k_cache_insert"] else key
+    _select(cache_name, q, key, weights, slots, options["dense_mha_metadata_layer_name"])
     return slots
 
 

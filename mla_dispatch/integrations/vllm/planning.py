@@ -1,27 +1,24 @@
-"""From vLLM's config to a plan, which all layers of the same shape share."""
+"""From vLLM's config to a plan, which all layers of the same shape share, and from its tensors to caches."""
 
-from weakref import WeakValueDictionary
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
 
-from mla_dispatch.errors import ConfigError
 from mla_dispatch.facts import FP8_DS_MLA, Scales
+from mla_dispatch.inputs.cache import Cache
+from mla_dispatch.integrations.common.plans import shared_plan
+from mla_dispatch.integrations.vllm.options import logger, refuse_unsupported
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.loading import load_matrix
 from mla_dispatch.runtime.plan import Plan
-from mla_dispatch.runtime.planner import plan as make_plan
 from mla_dispatch.spec import ModelSpec
 
-PAGE_SIZE = 64
-
-logger = init_logger("vllm.mla_dispatch")  # vLLM prints only the loggers under its own name
-
-_plans: WeakValueDictionary[tuple[object, ...], Plan] = WeakValueDictionary()
+DS_MLA_ROW_BYTES = 656  # vLLM keeps room for RoPE even in a model that has none
 
 
 def canonical_cache_dtype(requested: str) -> str:
@@ -36,42 +33,57 @@ def cache_scales(config: VllmConfig) -> Scales:
     return "pow2" if config.kv_transfer_config is None else "arbitrary"
 
 
-def plan_for(config: VllmConfig, spec: ModelSpec, kv_cache_dtype: str, device: torch.device) -> Plan:
-    _refuse_unsupported(config)
-    max_tokens, max_context = config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len
-    key = (spec, kv_cache_dtype, device, max_tokens, max_context, cache_scales(config))
-    if (plan := _plans.get(key)) is not None:
-        return plan
-    ranks = get_tp_group()
-    with torch.device("cpu"), set_default_torch_dtype(torch.float32):  # vLLM changes both while it builds a model
-        plan = make_plan(
-            spec,
-            FP8_DS_MLA if kv_cache_dtype == FP8_DS_MLA else "bf16",
-            device=device,
-            page_size=PAGE_SIZE,
-            max_tokens=max_tokens,
-            max_context=max_context,
-            group=ranks.cpu_group if ranks.world_size > 1 else None,
-        )
-        _bind_for_engine_caches(plan, cache_scales(config))
-    logger.info("mla-dispatch chose:\n%s", plan.explain())
-    _plans[key] = plan
-    return plan
+def plan_for(
+    config: VllmConfig,
+    spec: ModelSpec,
+    kv_cache_dtype: str,
+    device: torch.device,
+    page_size: int,
+    other_page_size: int | None = None,
+    **options: Any,
+) -> Plan:
+    """`other_page_size` is that of a pool whose pages are not the plan's. `options` are those of `plan`."""
+    refuse_unsupported(config)
+
+    def prepare(plan: Plan) -> None:
+        _bind_for_engine_caches(plan, {page_size, other_page_size or page_size}, cache_scales(config))
+        logger.info("mla-dispatch chose:\n%s", plan.explain())
+
+    ranks, earlier = get_tp_group(), plans_in(config)
+    usual = {
+        "device": device,
+        "page_size": page_size,
+        "max_tokens": config.scheduler_config.max_num_batched_tokens,
+        "max_context": config.model_config.max_model_len,
+        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        "group": ranks.cpu_group if ranks.world_size > 1 else None,
+        "share_workspace": earlier[0] if earlier else None,
+    }
+    return shared_plan(spec, "fp8" if kv_cache_dtype == FP8_DS_MLA else "bf16", prepare, **usual | options)
 
 
-def _bind_for_engine_caches(plan: Plan, scales: Scales) -> None:
+def plans_in(config: VllmConfig) -> list[Plan]:
+    layers = config.compilation_config.static_forward_context.values()
+    return [plan for layer in layers for plan in getattr(getattr(layer, "impl", layer), "dispatch_plans", ())]
+
+
+def wrapped(plan: Plan, part: Literal["kv", "index"], pool: Tensor, scales: Scales) -> Cache:
+    """Kept on vLLM's tensor, and made of an alias of it, so that both go when vLLM frees its caches."""
+    known = vars(pool).setdefault("dispatch_caches", {})
+    if plan not in known:
+        kv, index = (pool.data, None) if part == "kv" else (None, pool.data)
+        known[plan] = plan.wrap_cache(kv, index, scales=scales)
+    return known[plan]
+
+
+def _bind_for_engine_caches(plan: Plan, page_sizes: set[int], scales: Scales) -> None:
     """vLLM measures free memory and asks about graphs before its caches exist. Their pages may be strided."""
-    spare = plan.allocate_cache(4)
-    assert spare.kv is not None
-    assert spare.index is not None
-    for step in (1, 2):
-        plan.wrap_cache(spare.kv[::step], None, scales=scales)
-        plan.wrap_cache(None, spare.index[::step])
-
-
-def _refuse_unsupported(config: VllmConfig) -> None:
-    """What vLLM's own validation of a backend does not ask about."""
-    if config.parallel_config.use_ubatching:
-        raise ConfigError("mla-dispatch has one workspace, which micro-batches cannot share; drop --enable-dbo")
-    if (dtype := config.attention_config.indexer_kv_dtype) not in ("auto", "fp8"):
-        raise ConfigError(f"the mla-dispatch plugin reads an fp8 indexer cache; drop indexer_kv_dtype={dtype}")
+    index = plan.allocate_cache(4).index
+    for page_size in sorted(page_sizes):
+        kv = plan.allocate_cache(4, index=False, page_size=page_size).part("kv")
+        if plan.cache_format == FP8_DS_MLA:
+            kv = kv.new_zeros(4, page_size, DS_MLA_ROW_BYTES)
+        for step in (1, 2):
+            plan.wrap_cache(kv[::step], None, scales=scales)
+            if index is not None:
+                plan.wrap_cache(None, index[::step])

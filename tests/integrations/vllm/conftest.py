@@ -1,4 +1,9 @@
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
+
+from tests.integrations.vllm import models
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +19,30 @@ def build(_one_rank, tmp_path):
     """Makes vLLM's layers from its command-line options."""
     from tests.integrations.vllm import engine
 
-    def build(fused=True, layers=(0, 1), **options):
-        return engine.Engine(engine.make_config(tmp_path, **options), fused, layers)
+    def build(make_layer=models.fused, layers=(0, 1), width=32, **options):
+        return engine.Engine(engine.make_config(tmp_path, **options), make_layer, layers, width)
 
     return build
+
+
+@pytest.fixture
+def dense_from_five_tokens(monkeypatch):
+    monkeypatch.setattr("mla_dispatch.integrations.vllm.prompts.MOST_SPARSE_TOKENS", 4)
+
+
+@pytest.fixture
+def as_card(monkeypatch):
+    """While layers are built, vLLM's checks see that CUDA card, and no DeepGEMM."""
+    from vllm.v1.attention import selector
+
+    from tests.integrations.vllm import engine
+
+    @contextmanager
+    def as_card(sm):
+        monkeypatch.setattr(engine.Platform, "capability", engine.DeviceCapability(*divmod(sm, 10)))
+        monkeypatch.setattr("vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm", lambda: False)
+        selector._cached_get_attn_backend.__wrapped__.cache_clear()
+        with mock.patch.object(engine.Platform, "is_cuda", return_value=True):
+            yield
+
+    return as_card

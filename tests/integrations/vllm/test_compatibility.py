@@ -8,7 +8,6 @@ import pytest
 import mla_dispatch as md
 from mla_dispatch.integrations import vllm as plugin
 from mla_dispatch.integrations.common import signatures
-from mla_dispatch.integrations.vllm import compatibility
 
 KNOWN = {"layers.op": {"Op.forward": "q k", "Op": "name"}}
 
@@ -23,7 +22,7 @@ def install(tmp_path, monkeypatch):
         monkeypatch.setattr(signatures.util, "find_spec", lambda name: spec)
         monkeypatch.setattr(signatures.metadata, "version", lambda name: version)
 
-    monkeypatch.setattr(compatibility, "KNOWN", KNOWN)
+    monkeypatch.setattr(plugin, "KNOWN", KNOWN)
     monkeypatch.delenv("MLA_DISPATCH_VLLM", raising=False)
     return install
 
@@ -39,7 +38,10 @@ def test_without_vllm_there_is_nothing_to_say(monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "words"),
-    [("0.35.0+cu130", "fits vLLM 0.35.0+cu130. It is off"), ("0.36.0", "tested with 0.35.0 only")],
+    [
+        ("0.35.0+cu130", "fits vLLM 0.35.0+cu130. Serve with: MLA_DISPATCH_VLLM=1 vllm serve"),
+        ("0.36.0", "tested with 0.35.0 only"),
+    ],
 )
 def test_known_signatures_are_accepted(install, version, words):
     install(source(), version)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,15 @@ import torch
 import mla_dispatch as md
 from mla_dispatch.integrations import vllm as plugin
 from tests.integrations.vllm import engine as vllm_engine
+from tests.integrations.vllm import models
+from tests.integrations.vllm.checks import check_step, fill_caches
+
+SPLIT_CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
 
 
 def test_the_installed_vllm_is_the_known_one():
-    assert plugin.status().startswith("the mla-dispatch plugin fits vLLM 0.35.0. It is on")
+    assert plugin.status().startswith("the mla-dispatch plugin fits vLLM 0.35.0. Serve with")
 
 
 def test_vllm_finds_the_plugin_and_it_changes_nothing_until_turned_on(tmp_path):
@@ -24,24 +30,31 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 load_general_plugins()
 ours = [name for name in sys.modules if name.startswith("mla_dispatch.")]
 assert "mla_dispatch.integrations.vllm" in ours
-assert not [name for name in ours if name.endswith(("_ops", "_kernel", ".hooks")) or ".kernels." in name], ours
+assert not [name for name in ours if name.endswith(("_ops", "_kernel", ".hooks")) or ".kernels.cuda" in name], ours
 assert not AttentionBackendEnum.CUSTOM.is_overridden()
 assert "vllm.model_executor.layers.sparse_attn_indexer" not in sys.modules
+try:
+    AttentionBackendEnum.CUSTOM.get_class()
+except ValueError as error:
+    print(error)
+assert AttentionBackendEnum.TRITON_MLA.get_path().endswith("TritonMLABackend")
 """
     environment = os.environ | {"MLA_DISPATCH_VLLM": "0"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
+    assert "set MLA_DISPATCH_VLLM=1 on every node" in result.stdout.decode()
 
 
-@pytest.mark.parametrize("fused", [True, False], ids=["fused", "generic"])
-def test_both_caches_get_our_backend_and_all_layers_one_plan(build, fused, monkeypatch):
+@pytest.mark.parametrize("backend", [None, "CUSTOM"])
+@pytest.mark.parametrize("layer", [models.fused, models.generic])
+def test_both_caches_get_our_backend_and_all_layers_one_plan(build, layer, backend):
     plugin.register()  # vLLM has done so once already
-    engine = build(fused).allocate_caches()
+    engine = build(layer, attention_backend=backend).allocate_caches()
     first, second = engine.attention
     assert type(first.indexer.indexer_op).__name__ == "DispatchIndexer"
     assert [group.backend.__name__ for group in engine.groups[0]] == ["DispatchBackend"] * 2
     assert first.impl.plan is second.impl.plan
-    assert first.impl.plan.spec == md.ModelSpec.from_config(vllm_engine.MODEL)
+    assert first.impl.plan.spec == md.ModelSpec.from_config(models.V32)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +74,8 @@ def test_vllm_allocates_our_layouts_and_they_are_wrapped_in_place(build, monkeyp
     with engine.step([1], [1]) as positions:
         engine.forward(0, positions, torch.randn(1, 128).bfloat16())
     (attention,) = engine.attention
-    kv, index = (getattr(attention.impl._kv_view_cache[part][1], part) for part in ("kv", "index"))
+    pools = {"kv": attention.kv_cache, "index": attention.indexer.k_cache.kv_cache}
+    kv, index = (pool.dispatch_caches[attention.impl.plan].part(name) for name, pool in pools.items())
     assert (kv.shape, kv.dtype, index.shape) == ((vllm_engine.PAGES, 64, row), dtype, (vllm_engine.PAGES, 64, 132))
     assert kv.data_ptr() == engine.tensors[attention.layer_name].data_ptr()
     assert index.data_ptr() == engine.tensors[attention.indexer.k_cache.prefix].data_ptr()
@@ -76,15 +90,45 @@ def test_graph_support_is_the_plans(build, monkeypatch, capturable, support):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
-        ({"block_size": 128}, "block_size not supported"),
-        ({"dtype": "float16"}, "dtype not supported"),
-        ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "fp8 indexer cache"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "pass --kv-cache-dtype fp8 in place of fp8_e5m2"),
+        ({"block_size": 128}, "drop --block-size 128 or make it 64"),
+        ({"dtype": "float16", "block_size": 16}, "make it 64; pass --dtype bfloat16. To serve without the plugin"),
+        ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "drop indexer_kv_dtype=mxfp4"),
+        ({"model": models.HY4, **SPLIT_CONTEXT}, "to serve Hy4 .* drop --decode-context-parallel-size"),
+        ({"model": LLAMA, "attention_backend": "CUSTOM"}, "does not serve LlamaForCausalLM .* drop --attention-b"),
     ],
 )
-def test_what_we_cannot_serve_is_refused_at_start_up(build, options, message):
-    with pytest.raises(ValueError, match=message):
-        build(**options)
+def test_what_we_cannot_serve_is_refused_with_the_fix_before_any_worker_starts(tmp_path, options, message):
+    with pytest.raises(md.MLADispatchError, match=message):
+        vllm_engine.make_config(tmp_path, **options)
+
+
+def test_the_switch_alone_leaves_another_model_to_vllm(tmp_path):
+    assert vllm_engine.make_config(tmp_path, LLAMA, block_size=16).attention_config.backend is None
+
+
+def test_a_dense_draft_models_layers_get_vllms_own_choice(tmp_path):
+    from vllm.v1.attention.selector import get_attn_backend
+
+    with (
+        vllm_engine.set_current_vllm_config(vllm_engine.make_config(tmp_path)),
+        mock.patch.object(vllm_engine.Platform, "get_attn_backend_cls", return_value="builtins.int") as choose,
+    ):
+        get_attn_backend(96, torch.bfloat16, "auto")
+    assert choose.call_args.args == (None,)
+
+
+@pytest.mark.parametrize("sm", [80, 86, 89, 120, 121])
+@pytest.mark.parametrize(("layer", "model"), [(models.fused, models.V32), (models.hy4, models.HY4)])
+def test_vllms_start_up_checks_accept_a_card_without_deepgemm_or_flashmla(build, as_card, sm, layer, model):
+    with as_card(sm):
+        engine = build(layer, layers=[0], model=model, kv_cache_dtype="fp8")
+    check_step(fill_caches(engine.allocate_caches()), [150], [2])
+
+
+def test_stock_vllm_refuses_such_a_card(build, as_card):
+    with as_card(80), pytest.raises(RuntimeError, match="requires DeepGEMM"):
+        build(attention_backend="FLASHMLA_SPARSE")
 
 
 def test_another_backend_keeps_vllms_own_indexer_and_cache_dtype(tmp_path):
