@@ -16,6 +16,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.model_executor.layers.sparse_attn_indexer import should_skip_indexer_scoring
+from vllm.platforms import current_platform
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.inputs.cache import Cache
@@ -25,10 +26,14 @@ from mla_dispatch.integrations.vllm.planning import cache_scales, plan_for, wrap
 from mla_dispatch.runtime.plan import Plan
 from mla_dispatch.spec import ModelSpec
 
+DENSE_ON = (9, 10)  # the GPUs on which vLLM's own sparse backends take the dense path
+
 
 class DispatchAttention(SparseMLACommonImpl):
     """Its base brings vLLM's dense attention, and says when prompts are dealt out to the ranks."""
 
+    use_shardq: bool
+    supports_dense_mha_prefill: bool
     supports_pcp = False
     supports_dcp = supports_shardq = can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
@@ -64,6 +69,7 @@ class DispatchAttention(SparseMLACommonImpl):
         plain = not envs.VLLM_BATCH_INVARIANT and self.dcp_world_size == 1
         self.use_shardq = self.use_shardq and plain and config.attention_config.sparse_mla_shard_q_mode == "default"
         self.supports_dense_mha_prefill = self.supports_dense_mha_prefill and plain and sinks is None
+        self.supports_dense_mha_prefill &= current_platform.get_device_capability().major in DENSE_ON
         self.masked_mha_available = False
 
         def plan(spec: ModelSpec, **options: Any) -> Plan:

@@ -4,6 +4,7 @@ from mla_dispatch.integrations.common.signatures import Known
 
 SWITCH = "MLA_DISPATCH_VLLM"
 TESTED_VERSION = "0.35.0"
+COMPRESSED_LAYER_STEP = "hidden_states index_q index_q_scale index_weights q kv positions out"
 
 KNOWN: Known = {
     "engine.arg_utils": {"EngineArgs": "create_engine_config"},
@@ -22,6 +23,47 @@ KNOWN: Known = {
         ),
         "SharedTopkIndicesBuffer.init_topk_indices_buffer": "indexer topk_indices_buffer",
         "SparseMLACommonMetadataBuilder": "metadata_cls build determine_chunked_prefill_workspace_size",
+    },
+    "model_executor.models.registry": {"_ModelRegistry": "resolve_model_cls"},
+    "v1.attention.backends.mla.compressor_utils": {
+        "get_compressed_slot_mapping": (
+            "num_tokens slot_mapping query_start_loc seq_lens block_table block_size compress_ratio out "
+            "dcp_world_size cp_interleave"
+        ),
+    },
+    "v1.attention.backends.mla.sparse_swa": {
+        "DeepseekSparseSWAMetadata": "decode_swa_indices prefill_swa_indices num_decode_tokens num_prefill_tokens",
+        "DeepseekSparseSWAMetadataBuilder.build_tile_scheduler": "num_decode_tokens",
+    },
+    "models.glm5next.nvidia.sparse_indexer": {
+        "_kpool_compress_insert": "k gate_score ape kv_cache slot_mapping kpool head_dim round_scale",
+        "SparseAttnIndexerKpool.__init__": (
+            "k_cache quant_block_size scale_fmt topk_tokens head_dim max_pool_len max_total_seq_len "
+            "topk_indices_buffer skip_k_cache_insert use_fp4_cache tail_cache"
+        ),
+        "SparseAttnIndexerKpool.forward_cuda": (
+            "hidden_states q_quant k weights gate_score compress_ape index_kpool positions"
+        ),
+    },
+    "models.glm5next.nvidia.ops.kpool_compress": {
+        "kpool_seed_tail_cache": "tail_kv_cache key gate_score tslot kpool head_dim",
+        "kpool_decode_update_and_maybe_write_cache_batched": (
+            "kv_cache tail_kv_cache tail_slot_mapping key slot_score ape slot_mapping positions pool_size head_dim "
+            "round_scale"
+        ),
+    },
+    "models.deepseek_v4.nvidia.model": {"_select_dsv4_attn_cls": "vllm_config"},
+    "models.deepseek_v41.nvidia.model": {"_select_dsv4_attn_cls": "vllm_config"},
+    "models.deepseek_v4.attention": {
+        "DeepseekV4Attention._sparse_indexer_and_attn": COMPRESSED_LAYER_STEP,
+        "DeepseekV4Attention": "_get_indexer_cls swa_backend_cls",
+        "DeepseekV4Indexer": "_get_attn_cls",
+    },
+    "models.deepseek_v41.attention": {
+        "DeepseekV4Attention._sparse_indexer_and_attn": COMPRESSED_LAYER_STEP,
+        "DeepseekV4Attention": "_indexer_cls swa_backend_cls",
+        "DeepseekV4Indexer": "attn_cls",
+        "_use_v41_mxfp8_kv_record": "",
     },
     "utils.deep_gemm": {"mqa_logits_use_mx_scales": ""},
     "v1.attention.backends.registry": {

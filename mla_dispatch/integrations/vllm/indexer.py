@@ -18,11 +18,16 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations.vllm.backend import DispatchBackend
 from mla_dispatch.integrations.vllm.options import WAY_OUT, is_ours
+from mla_dispatch.integrations.vllm.planning import plans_in
 
 OP_NAME = "mla_dispatch_select"
 PLAIN_ARGUMENTS = 8  # the op's later parameters serve other models
 FUSED_MODEL = "vllm.models.deepseek_v32.attention"
-KEY_WRITERS = ("vllm.models.deepseek_v32.common.kernels",)
+KEY_WRITERS = (
+    "vllm.models.deepseek_v32.common.kernels",
+    "vllm.models.deepseek_v4.common.ops.fused_compress_quant_cache",
+    "vllm.models.glm5next.nvidia.ops.kpool_compress",
+)
 
 
 class DispatchIndexer(SparseAttnIndexer):
@@ -31,7 +36,7 @@ class DispatchIndexer(SparseAttnIndexer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         config = get_current_vllm_config()
         self._ours = is_ours(config)
-        choose_key_scales(self._ours)
+        choose_key_scales(config)
         if not self._ours:
             super().__init__(*arguments, **options)
             return
@@ -55,11 +60,15 @@ class DispatchIndexer(SparseAttnIndexer):
         return slots
 
 
-def choose_key_scales(ours: bool) -> None:
+def choose_key_scales(config: VllmConfig) -> None:
     """On SM100, vLLM's writers store a key's scale as four exponent bytes, for DeepGEMM. We read one float."""
+    packs = (lambda: False) if is_ours(config) else deep_gemm.mqa_logits_use_mx_scales
+    if packs() and plans_in(config):
+        raise ConfigError(
+            'on this GPU a sparse draft model needs "attention_backend": "CUSTOM" in its speculative config'
+        )
     for writer in KEY_WRITERS:
         if writer in sys.modules:
-            packs = (lambda: False) if ours else deep_gemm.mqa_logits_use_mx_scales
             vars(sys.modules[writer])["mqa_logits_use_mx_scales"] = packs
 
 

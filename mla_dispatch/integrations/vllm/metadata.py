@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     max_decode_query_len,
 )
+from vllm.v1.attention.backends.mla.compressor_utils import get_compressed_slot_mapping
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 from vllm.v1.attention.ops.shardq import ShardQSplit, build_shardq_split
 from vllm.v1.kv_cache_interface import KVCacheSpec
@@ -141,7 +142,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
         if split:
             decodes = int(np.searchsorted(np.cumsum(query_lens), split.num_decode_tokens, side="right"))
         else:
-            decodes = next((n for n, count in enumerate(query_lens) if count > self._max_next_n), len(query_lens))
+            decodes = self._count_decodes(query_lens)
         if decodes == len(query_lens):
             return [
                 _part(Batch.ragged(full, seq_lens, self._lens(common, decodes), num_tokens=common.num_actual_tokens))
@@ -155,11 +156,31 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
         last = _share_of(*prompts, split) if split else _part(Batch.ragged(*prompts), first)
         return [_part(leading), last] if first else [last]
 
+    def _count_decodes(self, query_lens: list[int]) -> int:
+        return next((n for n, count in enumerate(query_lens) if count > self._max_next_n), len(query_lens))
+
     def _lens(self, common: CommonAttentionMetadata, requests: int) -> Tensor:
         """The device's query lengths, where a graph will find each later step's."""
         assert self._trimmed_lens is not None
         starts = common.query_start_loc
         return torch.sub(starts[1 : requests + 1], starts[:requests], out=self._trimmed_lens[:requests])
+
+
+class EntryBuilder(StepBuilder):
+    """For a cache with one entry for several tokens. vLLM's writers ask it which tokens complete one, and where."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        most = self.vllm_config.scheduler_config.max_num_batched_tokens
+        self._entry_slots = torch.empty(most, dtype=torch.int64, device=self.device)
+
+    def _slot_mapping(self, common: CommonAttentionMetadata) -> Tensor:
+        """Not `plan.new_slots`, which would also place the cached tokens that vLLM replays to refill a window."""
+        ratio, entries = self.kv_cache_spec.tokens_per_state, int(self.kv_cache_spec.num_states)
+        if ratio == 1:
+            return common.slot_mapping
+        step = common.slot_mapping, common.query_start_loc, common.seq_lens, common.block_table_tensor
+        return get_compressed_slot_mapping(common.num_actual_tokens, *step, entries, ratio, out=self._entry_slots)
 
 
 def _part(batch: Batch, first: int = 0, tokens: Tensor | None = None) -> Part:

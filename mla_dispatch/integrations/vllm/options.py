@@ -13,11 +13,9 @@ from mla_dispatch.errors import ConfigError
 from mla_dispatch.integrations.vllm.compatibility import SWITCH
 
 CACHE_DTYPES = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
-CONTEXT_PARALLEL, ADAPTIVE, INVARIANT = (
-    "--decode-context-parallel-size",
-    "enable_adaptive_verification",
-    "VLLM_BATCH_INVARIANT",
-)
+CONTEXT_PARALLEL, ADAPTIVE = "--decode-context-parallel-size", "enable_adaptive_verification"
+INVARIANT, MONOKERNEL = "VLLM_BATCH_INVARIANT", "--monokernel"
+FLASH_POOL = 4
 WAY_OUT = f"To serve without the plugin, leave out {SWITCH} and --attention-backend CUSTOM"
 
 logger = init_logger("vllm.mla_dispatch")  # vLLM prints only the loggers under its own name
@@ -31,17 +29,26 @@ class Family(NamedTuple):
 
 
 V32 = Family("DeepSeek-V3.2", 64)
+FLASH = Family("GLM-5.3-Flash", 256, (CONTEXT_PARALLEL, ADAPTIVE, INVARIANT, MONOKERNEL), hybrid=True)
+V4 = Family("DeepSeek-V4", 256, (CONTEXT_PARALLEL, INVARIANT))
+V41 = Family("DeepSeek-V4.1", 128, (CONTEXT_PARALLEL, INVARIANT, MONOKERNEL))
 FAMILIES = {  # by the model_type of the language model
     "deepseek_v3": V32,
     "deepseek_v32": V32,
     "glm_moe_dsa": Family("GLM-5", 64),
     "hy_v4": Family("Hy4", 64, (CONTEXT_PARALLEL,)),
+    "glm5_next_text": FLASH,
+    "deepseek_v4": V4,
+    "deepseek_v41": V41,
 }
 
 
 def family_of(config: VllmConfig) -> Family | None:
     model = config.model_config.hf_text_config
-    return FAMILIES.get(model.model_type) if getattr(model, "index_topk", None) else None
+    family = FAMILIES.get(model.model_type) if getattr(model, "index_topk", None) else None
+    if family is FLASH and model.index_kpool != FLASH_POOL:
+        return None
+    return None if family is V4 and getattr(model, "vision_n_layers", None) else family  # its windows span images
 
 
 def is_ours(config: VllmConfig) -> bool:
@@ -87,6 +94,7 @@ def _changes_needed(config: VllmConfig, family: Family) -> Iterator[str]:
         yield f"pass --kv-cache-dtype fp8 in place of {cache.cache_dtype}"
     split_context = parallel.decode_context_parallel_size > 1
     asked = {CONTEXT_PARALLEL: split_context, ADAPTIVE: is_adaptive(config), INVARIANT: envs.VLLM_BATCH_INVARIANT}
+    asked[MONOKERNEL] = config.kernel_config.monokernel
     unwanted = {name: asked[name] for name in family.lacks} | {
         f"indexer_kv_dtype={attention.indexer_kv_dtype}": attention.indexer_kv_dtype not in ("auto", "fp8"),
         "--enable-dbo": parallel.use_ubatching,  # micro-batches cannot share a plan's workspace

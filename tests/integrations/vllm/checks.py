@@ -37,7 +37,7 @@ def check_step(engine, seq_lens, query_lens, padded_tokens=0, *, hidden=None, pi
                 _, q, _, weights, *_ = select.call_args.args
                 keys = _index_keys(attention)
                 picks = [
-                    best(keys[_slots(engine, attention, request, torch.arange(seen))], q[t], weights[t], 32)
+                    best(score(keys[_slots(engine, attention, request, torch.arange(seen))], q[t], weights[t]), 32)
                     for t, (request, seen) in enumerate(rows)
                 ]
             assert (engine.selected[len(rows) : len(positions)] == -1).all()
@@ -47,8 +47,11 @@ def check_step(engine, seq_lens, query_lens, padded_tokens=0, *, hidden=None, pi
     return output, picks
 
 
-def best(keys, q, weights, count):
-    scores = weights.double() @ (reference.round_index_query(q) @ keys.T).clamp(min=0)
+def score(keys, q, weights):
+    return weights.double() @ (reference.round_index_query(q) @ keys.T).clamp(min=0)
+
+
+def best(scores, count):
     return scores.topk(min(count, len(scores))).indices
 
 
@@ -76,7 +79,8 @@ def layer_output(engine, number, positions, hidden, kv, slots):
 
 
 def _rotated(values, positions):
-    width = values.shape[2]
+    if not (width := values.shape[2]):
+        return values
     angles = positions[:, None, None] * 10000 ** -(torch.arange(0, width, 2).double() / width)
     pairs = torch.complex(values[..., ::2], values[..., 1::2]) * torch.polar(torch.ones_like(angles), angles)
     return torch.view_as_real(pairs).flatten(2)

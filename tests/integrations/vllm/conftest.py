@@ -35,14 +35,14 @@ def as_card(monkeypatch):
     """While layers are built, vLLM's checks see that CUDA card, and no DeepGEMM."""
     from vllm.v1.attention import selector
 
-    from tests.integrations.vllm import engine
+    from tests.integrations.vllm import cpu_as_cuda
 
     @contextmanager
     def as_card(sm):
-        monkeypatch.setattr(engine.Platform, "capability", engine.DeviceCapability(*divmod(sm, 10)))
+        monkeypatch.setattr(cpu_as_cuda.Platform, "capability", cpu_as_cuda.DeviceCapability(*divmod(sm, 10)))
         monkeypatch.setattr("vllm.model_executor.layers.sparse_attn_indexer.has_deep_gemm", lambda: False)
         selector._cached_get_attn_backend.__wrapped__.cache_clear()
-        with mock.patch.object(engine.Platform, "is_cuda", return_value=True):
+        with mock.patch.object(cpu_as_cuda.Platform, "is_cuda", return_value=True):
             yield
 
     return as_card

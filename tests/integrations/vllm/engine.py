@@ -1,48 +1,14 @@
-"""Drives vLLM's own layers, cache planner and metadata code as its GPU worker does, on CPU tensors.
+"""Drives vLLM's own layers, cache planner and metadata code as its GPU worker does, on CPU tensors."""
 
-Two things are not vLLM's own. Its compiled CUDA extension is an empty module, and the platform is its CPU one
-with the CUDA one's backend selection, since the CPU one refuses sparse attention. Triton kernels are interpreted.
-"""
-
-# ruff: noqa: E402
 import inspect
 import json
-import os
-import sys
-import types
 from contextlib import contextmanager
 
-import pytest
 import torch
 
-if not os.environ.get("MLA_DISPATCH_TEST_VLLM"):
-    pytest.skip("needs the real vLLM, a large install: run tools/test-vllm.sh", allow_module_level=True)
+from tests.integrations.vllm.cpu_as_cuda import CudaPlatformBase
 
-import vllm.platforms
-from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import DeviceCapability
-
-sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("vllm._C_stable_libtorch")
-from vllm.platforms.cuda import CudaPlatformBase
-
-
-class Platform(CpuPlatform):
-    capability = DeviceCapability(9, 0)
-    get_attn_backend_cls = CudaPlatformBase.__dict__["get_attn_backend_cls"]
-
-    @classmethod
-    def get_device_capability(cls, device_id=0):
-        return cls.capability
-
-    @classmethod
-    def check_and_update_config(cls, vllm_config):
-        """The CPU platform would impose the block size of its own MLA backend."""
-
-
-vllm.platforms.current_platform = Platform()
-
-torch.cuda.is_current_stream_capturing = lambda: False  # vLLM asks, and a CPU build of torch cannot say
-
+# isort: split
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_dcp_group, get_tp_group, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
@@ -51,6 +17,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+from vllm.v1.kv_cache_interface import get_block_table_width
 from vllm.v1.worker.gpu import attn_utils
 
 from tests.integrations.vllm import models
@@ -61,6 +28,7 @@ SHARDED = ("q_b_proj", "kv_b_proj", "o_proj", "sink")
 
 def make_config(folder, model=models.V32, **options):
     (folder / "config.json").write_text(json.dumps(model))
+    models.register(model)
     defaults = {
         "max_model_len": MAX_CONTEXT,
         "max_num_batched_tokens": MAX_TOKENS,
@@ -102,24 +70,28 @@ class Engine:
             resolve_kv_cache_layout(config, [[layout]], layers[0].values())
             (self.caches,) = get_kv_cache_configs(config, layers, [1 << 30], get_global_kv_cache_groups(config, layers))
             self.groups, self.graph_support, sizes = attn_utils.init_attn_backend(self.caches, config, cpu)
-            context, groups = config.compilation_config.static_forward_context, sum(self.groups, [])
+            context, groups = (
+                config.compilation_config.static_forward_context,
+                [each for kind in self.groups for each in kind],
+            )
             self.tensors = attn_utils.init_kv_cache(context, self.caches, cpu, sizes, config, attn_groups=groups)
         free = (torch.randperm(self.caches.num_blocks - 1) + 1).tolist()
         self.block_sizes, self.tables = sizes, []
-        for size in sizes:
-            needed = -(-config.model_config.max_model_len // size)
-            self.tables.append(torch.zeros((MAX_REQUESTS, needed + 1), dtype=torch.int32))
+        for size, group in zip(sizes, self.caches.kv_cache_groups, strict=True):
+            needed = group.max_num_blocks_per_req(config)
+            self.tables.append(torch.zeros((MAX_REQUESTS, get_block_table_width(needed, size)), dtype=torch.int32))
             for request in range(min(4, len(free) // needed)):
                 self.tables[-1][request, :needed] = torch.tensor([free.pop() for _ in range(needed)])
         return self
 
     def locate(self, cache_name, request, rows, ratio=1):
-        """The slots of a request's `rows` in one cache, and the ranks that hold them under a split context."""
+        """The slots of a request's `rows` in one cache, which may be a ring, and the ranks that hold them."""
         group = next(n for n, each in enumerate(self.caches.kv_cache_groups) if cache_name in each.layer_names)
         page, ranks = self.block_sizes[group] // ratio, get_dcp_group().world_size
         run = self.config.parallel_config.cp_kv_cache_interleave_size
         local = rows // (run * ranks) * run + rows % run
-        return self.tables[group][request, local // page].long() * page + local % page, rows // run % ranks
+        blocks = local // page % self.caches.kv_cache_groups[group].max_num_blocks_per_req(self.config)
+        return self.tables[group][request, blocks].long() * page + local % page, rows // run % ranks
 
     @contextmanager
     def step(self, seq_lens, query_lens, padded_tokens=0, host_lens=None):
@@ -175,3 +147,5 @@ class Engine:
                 module.cpu_linear = torch.nn.functional.linear  # in place of the CPU build's compiled GEMM
         for attention in self.attention:
             attention.process_weights_after_loading()
+            if hasattr(attention.indexer, "index_kpool"):
+                attention.indexer.process_weights_after_loading()

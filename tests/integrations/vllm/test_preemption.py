@@ -39,10 +39,7 @@ def serve(engine):
         output, _ = check_step(engine, lengths, counts, hidden=torch.stack([states[place] for place in places]))
         outputs |= dict(zip(places, output, strict=True))
         sampled = [[1] * (request.num_computed_tokens == request.num_tokens) for request in running]
-        rows = {name: row for row, name in enumerate(names)}
-        scheduler.update_from_output(
-            scheduled, ModelRunnerOutput(req_ids=names, req_id_to_index=rows, sampled_token_ids=sampled)
-        )
+        scheduler.update_from_output(scheduled, ModelRunnerOutput(names, sampled))
     return torch.stack([outputs[place] for place in sorted(outputs)]), sum(r.num_preemptions for r in requests)
 
 

@@ -10,9 +10,10 @@ import torch
 
 import mla_dispatch as md
 from mla_dispatch.integrations import vllm as plugin
+from tests.integrations.vllm import cpu_as_cuda, models
 from tests.integrations.vllm import engine as vllm_engine
-from tests.integrations.vllm import models
 from tests.integrations.vllm.checks import check_step, fill_caches
+from tests.tools.test_compare_vllm import tool as compare_vllm
 
 SPLIT_CONTEXT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "distributed_executor_backend": "mp"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
@@ -69,7 +70,7 @@ def test_both_caches_get_our_backend_and_all_layers_one_plan(build, layer, backe
     ],
 )
 def test_vllm_allocates_our_layouts_and_they_are_wrapped_in_place(build, monkeypatch, requested, sm, dtype, row):
-    monkeypatch.setattr(vllm_engine.Platform, "capability", vllm_engine.DeviceCapability(*divmod(sm, 10)))
+    monkeypatch.setattr(cpu_as_cuda.Platform, "capability", cpu_as_cuda.DeviceCapability(*divmod(sm, 10)))
     engine = build(layers=[0], kv_cache_dtype=requested).allocate_caches()
     with engine.step([1], [1]) as positions:
         engine.forward(0, positions, torch.randn(1, 128).bfloat16())
@@ -95,6 +96,10 @@ def test_graph_support_is_the_plans(build, monkeypatch, capturable, support):
         ({"dtype": "float16", "block_size": 16}, "make it 64; pass --dtype bfloat16. To serve without the plugin"),
         ({"attention_config": {"indexer_kv_dtype": "mxfp4"}}, "drop indexer_kv_dtype=mxfp4"),
         ({"model": models.HY4, **SPLIT_CONTEXT}, "to serve Hy4 .* drop --decode-context-parallel-size"),
+        ({"model": models.FLASH, "block_size": 384}, "drop --block-size 384 or make it 256"),
+        ({"model": models.V41, "additional_config": {"decode_backend": "latency_specialized"}}, "drop --monokernel"),
+        ({"model": models.FLASH | {"index_kpool": 16}, "attention_backend": "CUSTOM"}, "does not serve Glm5Next"),
+        ({"model": models.V4 | {"vision_n_layers": 2}, "attention_backend": "CUSTOM"}, "does not serve DeepseekV4"),
         ({"model": LLAMA, "attention_backend": "CUSTOM"}, "does not serve LlamaForCausalLM .* drop --attention-b"),
     ],
 )
@@ -112,7 +117,7 @@ def test_a_dense_draft_models_layers_get_vllms_own_choice(tmp_path):
 
     with (
         vllm_engine.set_current_vllm_config(vllm_engine.make_config(tmp_path)),
-        mock.patch.object(vllm_engine.Platform, "get_attn_backend_cls", return_value="builtins.int") as choose,
+        mock.patch.object(cpu_as_cuda.Platform, "get_attn_backend_cls", return_value="builtins.int") as choose,
     ):
         get_attn_backend(96, torch.bfloat16, "auto")
     assert choose.call_args.args == (None,)
@@ -123,7 +128,29 @@ def test_a_dense_draft_models_layers_get_vllms_own_choice(tmp_path):
 def test_vllms_start_up_checks_accept_a_card_without_deepgemm_or_flashmla(build, as_card, sm, layer, model):
     with as_card(sm):
         engine = build(layer, layers=[0], model=model, kv_cache_dtype="fp8")
+    assert engine.attention[0].prefill_backend is None
     check_step(fill_caches(engine.allocate_caches()), [150], [2])
+
+
+def test_on_sm100_a_draft_on_vllms_indexer_cannot_share_our_writers(build, monkeypatch):
+    monkeypatch.setattr("vllm.utils.deep_gemm.mqa_logits_use_mx_scales", lambda: True)
+    target = build(layers=[0])
+    target.config.attention_config.backend = None
+    with pytest.raises(md.MLADispatchError, match='needs "attention_backend": "CUSTOM" in its speculative config'):
+        vllm_engine.Engine(target.config, layers=[1])
+
+
+@pytest.mark.parametrize("name", compare_vllm.PRESETS)
+def test_vllm_builds_the_models_that_the_comparison_offers(tmp_path, build, name):
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    config = vllm_engine.make_config(tmp_path, compare_vllm.preset_config(name, 8, 1))
+    with vllm_engine.set_default_torch_dtype(torch.bfloat16):
+        initialize_model(config)
+    (attention,) = (
+        layer for layer in config.compilation_config.static_forward_context.values() if hasattr(layer, "impl")
+    )
+    assert attention.impl.plan.spec.topk == 2048
 
 
 def test_stock_vllm_refuses_such_a_card(build, as_card):

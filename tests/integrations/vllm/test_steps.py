@@ -96,9 +96,9 @@ def test_the_indexer_op_is_opaque_to_torch_compile(build):
     op = engine.attention[0].indexer.indexer_op
     arguments = (
         None,
-        torch.randn(2, 16, 128).to(torch.float8_e4m3fn),
+        torch.randn(2, 8, 128).to(torch.float8_e4m3fn),
         torch.randn(2, 128).bfloat16(),
-        torch.randn(2, 16),
+        torch.randn(2, 8),
     )
     with engine.step([100, 200], [1, 1]):
         expected = op(*arguments)[:2].clone()

@@ -1,0 +1,45 @@
+"""The verdicts, from made-up scores. tests/integrations/vllm runs an engine's side."""
+
+import importlib.util
+import math
+from pathlib import Path
+
+import pytest
+
+import mla_dispatch as md
+
+spec = importlib.util.spec_from_file_location("compare_vllm", Path(__file__).parents[2] / "tools" / "compare_vllm.py")
+tool = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(tool)
+
+
+def side(short=0.0, long=0.0, decode=0.02):
+    prompts = {"1000": [-1 + short, -2 - short], "20000": [-1 + long, -2 - long]}
+    return {"prompts": prompts, "decoded": [[-1], [-1 - decode]], "preemptions": 0, "topk": 2048}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "control", "verdicts"),
+    [
+        (side(0.01, 0.05), 0.3, ["agrees", "agrees", "agrees"]),
+        (side(0.2, 0.05), 0.3, ["DIFFERS", "agrees", "agrees"]),
+        (side(0.01, 0.11), 0.3, ["agrees", "DIFFERS", "agrees"]),
+        (side(0.01, math.nan), 0.3, ["agrees", "DIFFERS", "agrees"]),
+        (side(0.01, 0.05, decode=0.2), 0.3, ["agrees", "agrees", "DIFFERS"]),
+        (side(0.01, 0.05), 0.15, ["agrees", "PROVES NOTHING", "agrees"]),
+    ],
+)
+def test_the_plugin_must_be_within_the_noise_and_the_control_beyond_it(plugin, control, verdicts):
+    table, agreed = tool.judge({"stock": side(), "plugin": plugin, "eager": side(0, 0.05), "control": side(0, control)})
+    assert list(table.columns[-1].cells) == verdicts
+    assert agreed == (set(verdicts) == {"agrees"})
+
+
+def test_speeds_show_the_worst_cell_beside_the_mean():
+    times = {"stock": {"ms": {"decode a": 4, "decode b": 1}}, "plugin": {"ms": {"decode a": 1, "decode b": 2}}}
+    assert list(tool.speeds(times).columns[-1].cells) == ["4.00x", "0.50x", "1.41x, 0.50x"]
+
+
+@pytest.mark.parametrize("name", tool.PRESETS)
+def test_a_preset_is_a_config_that_the_library_reads(name):
+    assert md.ModelSpec.from_config(tool.preset_config(name, 8, 3)).num_heads == 8
