@@ -1,4 +1,4 @@
-"""Compares the installed vLLM with and without the plugin, on one GPU: logprobs, and with --speed, times.
+"""Compares the installed vLLM with and without the plugin: logprobs and, with --speed on one GPU, times.
 
     python tools/compare_vllm.py deepseek-v3.2 --heads 16 --speed
 

@@ -99,13 +99,21 @@ def test_graph_support_is_the_plans(build, monkeypatch, capturable, support):
         ({"model": models.FLASH, "block_size": 384}, "drop --block-size 384 or make it 256"),
         ({"model": models.V41, "additional_config": {"decode_backend": "latency_specialized"}}, "drop --monokernel"),
         ({"model": models.FLASH | {"index_kpool": 16}, "attention_backend": "CUSTOM"}, "does not serve Glm5Next"),
-        ({"model": models.V4 | {"vision_n_layers": 2}, "attention_backend": "CUSTOM"}, "does not serve DeepseekV4"),
         ({"model": LLAMA, "attention_backend": "CUSTOM"}, "does not serve LlamaForCausalLM .* drop --attention-b"),
     ],
 )
 def test_what_we_cannot_serve_is_refused_with_the_fix_before_any_worker_starts(tmp_path, options, message):
     with pytest.raises(md.MLADispatchError, match=message):
         vllm_engine.make_config(tmp_path, **options)
+
+
+def test_v4s_vision_model_is_refused(tmp_path):
+    from mla_dispatch.integrations.vllm.options import choose_backend
+
+    config = vllm_engine.make_config(tmp_path, models.V4)
+    config.model_config.hf_text_config.vision_n_layers = 2  # vLLM's CPU build has no such model to configure
+    with pytest.raises(md.MLADispatchError, match="does not serve DeepseekV4"):
+        choose_backend(config)
 
 
 def test_the_switch_alone_leaves_another_model_to_vllm(tmp_path):
