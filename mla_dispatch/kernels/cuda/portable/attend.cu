@@ -61,12 +61,12 @@ struct Slice {
     for (int i = 0; i < SPANS; ++i) spans[i].score(logits, values[i], stage);
     publish_logits(logits, memory);
     team_sync();
-    refill();
     add_other_warps(logits, memory);
     mask_logits(logits, valid, threadIdx.x % 32);
     float decay[2];
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) decay[half] = softmax[half].update(logits, half, scale_log2);
+    refill();  // any earlier, and the softmax's loads and shuffles would queue behind the copies
 #pragma unroll
     for (int i = 0; i < SPANS; ++i) spans[i].add(logits, values[i], decay);
   }
