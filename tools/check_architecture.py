@@ -25,6 +25,8 @@ from mla_dispatch.probing.environment import Gpu
 
 ROOT = Path(__file__).parent.parent
 TESTS = ("tests/matrix/test_routing.py", "tests/environments", "tests/contract")
+# An architecture -> one that selects the same variants, in no more shared memory. --brief leaves most of them to it.
+ELDERS = {80: 86, 89: 120, 103: 100, 121: 120}
 
 
 def card(sm: int) -> Gpu:
@@ -35,6 +37,13 @@ def card(sm: int) -> Gpu:
 @functools.cache
 def programs(sm: int) -> list[tuple[str, Any]]:
     return list(dict.fromkeys((kernel, variant.program) for kernel, variant in catalog.variants(card(sm))))
+
+
+def brief_programs(sm: int) -> list[tuple[str, Any]]:
+    """The first variant of each kernel, and those that the elder does not compile."""
+    covered = programs(ELDERS[sm]) if sm in ELDERS else []
+    firsts = dict(reversed(programs(sm))).items()
+    return [entry for entry in programs(sm) if entry in firsts or entry not in covered]
 
 
 def uncompiled_rules(matrix: Matrix, sm: int, kernels: Collection[str]) -> Iterator[str]:
@@ -84,13 +93,15 @@ def main() -> int:
     parser.add_argument("--processes", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--compile-only", action="store_true", help="leave out the tests")
     parser.add_argument("--kernel", default="", help="only the kernels whose name starts so, such as cuda.attend")
+    parser.add_argument("--brief", action="store_true", help="leave out what a like architecture's job compiles")
     args = parser.parse_args()
     os.environ.pop("TRITON_INTERPRET", None)  # the interpreter compiles nothing
 
     variants = programs(args.sm)
     failures = list(uncompiled_rules(load_matrix(default_path()), args.sm, {kernel for kernel, _ in variants}))
-    wanted = [position for position, (kernel, _) in enumerate(variants) if kernel.startswith(args.kernel)]
-    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+    chosen = brief_programs(args.sm) if args.brief else variants
+    wanted = [variants.index(entry) for entry in chosen if entry[0].startswith(args.kernel)]
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("fork")) as pool:  # torch is imported once
         tasks = [] if args.compile_only else [pool.submit(_run_tests, args.sm)]
         tasks += [pool.submit(_compile_entry, args.sm, position) for position in wanted]
         for task in tasks:

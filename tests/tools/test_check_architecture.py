@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from mla_dispatch.kernels.cuda.portable import merge, top_k
-from mla_dispatch.kernels.variant import example
+from mla_dispatch.kernels.cuda.portable import merge, scores_mma
 from mla_dispatch.matrix.loading import parse_matrix
-from tools.check_architecture import card, check_program, uncompiled_rules
+from tools.check_architecture import ELDERS, brief_programs, card, check_program, programs, uncompiled_rules
 
 TEXT = (Path(__file__).parent.parent / "matrix" / "small_version1.yaml").read_bytes()
 KERNELS = {"triton.scores", "triton.attend"}
@@ -22,7 +21,7 @@ def test_a_variant_must_fit_in_shared_memory():
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("rows:i32 splits:i32", "splits:i32 rows:i32", "the host puts rows somewhere else"),
+        ("out:pointer lse:pointer", "lse:pointer out:pointer", "the host puts out somewhere else"),
         ("rows:i32", "rows:f32", "the host gives rows another type"),
         (" lanes:i32", "", "HOST_KERNEL"),
     ],
@@ -35,9 +34,10 @@ def test_the_hosts_arguments_must_be_the_kernels(right, wrong, message):
 
 
 def test_spilled_registers_fail():
-    program = top_k.program(example(topk=64))
-    crowded = replace(program, defines=tuple((dict(program.defines) | {"BLOCKS_PER_SM": 4}).items()))
-    passed, report = check_program("cuda.top_k", crowded, card(90))
+    program = scores_mma.variants(card(120))[1].program
+    defines = dict(program.defines) | {"WARPGROUPS": 4, "STAGES": 2}  # which leaves a thread 128 registers
+    crowded = replace(program, defines=tuple(defines.items()), shared_bytes=101376)
+    passed, report = check_program("cuda.scores_mma", crowded, card(120))
     assert not passed
     assert "spills" in report
 
@@ -55,3 +55,12 @@ def test_a_compiled_claim_that_no_catalog_backs_fails():
     assert list(uncompiled_rules(matrix, 120, KERNELS)) == [
         "rule slow-top-k is marked compiled on SM120, and no catalog compiles torch.top_k"
     ]
+
+
+@pytest.mark.parametrize("sm", ELDERS)
+def test_a_brief_job_and_its_elder_compile_everything(sm):
+    brief = brief_programs(sm)
+    assert len(brief) < len(programs(sm))
+    assert dict(brief).keys() == dict(programs(sm)).keys()
+    assert {*brief, *brief_programs(ELDERS[sm])} >= {*programs(sm)}
+    assert card(ELDERS[sm]).shared_memory <= card(sm).shared_memory
