@@ -17,7 +17,9 @@ STAGES = 4
 
 def design(problem: Problem, gpu: Gpu) -> scores.Design:
     e4m3 = gpu.real_sm in E4M3_PRODUCT_SMS
-    most_group = min(MOST_QUERY_BYTES // (scores.padded_heads(problem) * (1 if e4m3 else 2)), scores.MOST_GROUP)
+    # Where a warp's keys start at any row of a page, finding them takes registers that the largest group needs.
+    most_tokens = 2 if scores.TILE_KEYS % problem.index_layout.page_size else scores.MOST_GROUP
+    most_group = min(MOST_QUERY_BYTES // (scores.padded_heads(problem) * (1 if e4m3 else 2)), most_tokens)
     return scores.Design("portable/scores_mma.cu", STAGES, lambda _: WARPGROUPS, most_group, (("E4M3_PRODUCTS", e4m3),))
 
 
