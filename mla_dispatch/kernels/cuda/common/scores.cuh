@@ -21,19 +21,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Unlike fmaxf, it keeps NaN.
-INLINE float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
+// Exact, and unlike fmaxf it keeps NaN.
+INLINE float twice_relu(float x) { return x + fabsf(x); }
 
-// This thread's part of the scores of its two keys.
+// Twice this thread's part of the scores of its two keys.
 INLINE float2 weigh(const Products& d, const float2 (&gains)[COLUMNS / 8]) {
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < COLUMNS / 8; ++i)
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sums[j] = fmaf(relu(d[i][j]), j % 2 ? gains[i].y : gains[i].x, sums[j]);
+    for (int j = 0; j < 4; ++j) sums[j] = fmaf(twice_relu(d[i][j]), j % 2 ? gains[i].y : gains[i].x, sums[j]);
   return {sums[0] + sums[1], sums[2] + sums[3]};
 }
 
@@ -93,7 +90,7 @@ INLINE void score_unit(const Arguments& a, const SharedQuery& shared, const Sche
     multiplier.start(products, keys, 0);
     stream.fill(a);
     if (STORE_LATE) partial.store(a, unit, out);
-    partial.scale = scale * Multiplier::UNIT, partial.cached = cached, partial.position = position;
+    partial.scale = scale * (Multiplier::UNIT / 2), partial.cached = cached, partial.position = position;
 #pragma unroll
     for (int member = 0; member < GROUP; ++member) {
       if (member) {

@@ -34,30 +34,50 @@ struct SharedSchedule {
 
 INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KEYS; }
 
-// Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
-INLINE Unit describe_unit(const Arguments& a, int number) {
-  int request = number, tokens = GROUP, later = 0;
-  if (WHOLE_GROUPS) {
-    if (number * GROUP >= a.tokens) return {};
-    if (a.next_n > GROUP) {
-      request = (u32)number * GROUP / a.next_n;
-      later = (request + 1) * a.next_n - (number + 1) * GROUP;
+// Where the first token of a would-be unit stands in its request.
+struct Opening {
+  int request, later, previous_request;
+
+  Opening() = default;
+
+  INLINE Opening(const Arguments& a, int token) : request(token), later(0), previous_request(-1) {
+    if (!WHOLE_GROUPS && a.requests) {
+      request = a.requests[token], later = a.later[token], previous_request = a.requests[max(token - 1, 0)];
+    } else if (GROUP > 1 || a.next_n > 1) {
+      request = (u32)token / a.next_n, later = (request + 1) * a.next_n - 1 - token;
+      if (later < a.next_n - 1) previous_request = request;
     }
-  } else {
-    if (number >= a.tokens) return {};
-    request = a.requests ? a.requests[number] : number / a.next_n;
-    later = a.requests ? a.later[number] : a.next_n - 1 - number % a.next_n;
-    bool opens_request =
-        number == a.first_token || (a.requests ? a.requests[number - 1] != request : later == a.next_n - 1);
-    if (!opens_request && later % GROUP != GROUP - 1) return {};
-    tokens = min(later % GROUP + 1, a.tokens - number);
-    later -= tokens - 1;
   }
+};
+
+// This thread's units of a span, with all their reads in flight together.
+// Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
+INLINE void describe_units(const Arguments& a, int first_unit, Unit (&units)[UNITS_EACH]) {
+  const auto token_of = [&](int i) {
+    return (first_unit + i * THREADS + (int)threadIdx.x) * (WHOLE_GROUPS ? GROUP : 1);
+  };
+#pragma unroll
+  for (Unit& unit : units) unit = {};
+  if (token_of(0) >= a.tokens) return;
+  Opening openings[UNITS_EACH];
+  int lengths[UNITS_EACH];
+#pragma unroll
+  for (int i = 0; i < UNITS_EACH; ++i) openings[i] = Opening(a, min(token_of(i), a.tokens - 1));
+#pragma unroll
+  for (int i = 0; i < UNITS_EACH; ++i) lengths[i] = __ldcg(a.seq_lens + openings[i].request * a.length_step);
   const int most_seen = a.most_seen ? __ldcg(a.most_seen) : 0x7fffffff;
-  const int seen = max(__ldcg(a.seq_lens + request * a.length_step), later) - later;
-  const int keys = keys_seen(max(min(seen, most_seen), 0)),
-            fewest = keys_seen(max(min(seen - tokens + 1, most_seen), 0));
-  return {request, tokens, keys >= a.least_keys && fewest <= a.most_keys ? min(keys, a.width) : 0};
+#pragma unroll
+  for (int i = 0; i < UNITS_EACH; ++i) {
+    const auto [request, later, previous_request] = openings[i];
+    const int token = token_of(i), tokens = WHOLE_GROUPS ? GROUP : min(later % GROUP + 1, a.tokens - token);
+    const bool opens =
+        WHOLE_GROUPS || token == a.first_token || request != previous_request || later % GROUP == GROUP - 1;
+    const int seen = max(lengths[i], 0) - later;
+    const int fewest = keys_seen(max(min(seen, most_seen), 0)),
+              keys = keys_seen(max(min(seen + tokens - 1, most_seen), 0));
+    if (token < a.tokens && opens && keys >= a.least_keys && fewest <= a.most_keys)
+      units[i] = {request, tokens, min(keys, a.width)};
+  }
 }
 
 // One block's even share of a run of tiles: its first, and the one after its last.
@@ -83,8 +103,7 @@ struct Schedule {
     first_unit = a.first_token + span * SPAN_UNITS;
     unit_count = min(SPAN_UNITS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
     Unit own[UNITS_EACH];
-#pragma unroll
-    for (int i = 0; i < UNITS_EACH; ++i) own[i] = describe_unit(a, first_unit + i * THREADS + threadIdx.x);
+    describe_units(a, first_unit, own);
 #pragma unroll
     for (int i = 0; i < UNITS_EACH; ++i) {
       const int end = warp_prefix_sum(tiles_of(own[i].length));
@@ -135,10 +154,11 @@ struct Schedule {
 
   // Reads this thread's lengths a second time.
   INLINE bool has_changed(const Arguments& a) const {
+    Unit fresh[UNITS_EACH];
+    describe_units(a, first_unit, fresh);
     bool changed = false;
 #pragma unroll
-    for (int i = 0; i < SPAN_UNITS; i += THREADS)
-      changed |= describe_unit(a, first_unit + i + threadIdx.x).length != units[i + threadIdx.x].length;
+    for (int i = 0; i < UNITS_EACH; ++i) changed |= fresh[i].length != units[i * THREADS + threadIdx.x].length;
     return changed;
   }
 

@@ -35,7 +35,7 @@ INLINE int await_settled(const Shared& shared) {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) top_k(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) u8 memory[];
   Shared& shared = *kept_shared((Shared*)memory);
-  const int token = cluster_number();
+  const int token = a.tokens - 1 - cluster_number();  // a prompt's last rows are the longest, and the last scored
   const bool clustered = SM >= 90 && a.cluster_size > 1, reads = warp_number() == WARPS - 1,
              settles = reads && cluster_rank() == 0;
   if (threadIdx.x == 0) shared.settled = UNSETTLED;

@@ -30,6 +30,7 @@ USUAL, OUTLIERS = "portable/top_k.cu", "portable/top_k_outliers.cu"
 LEAST_OUTLIER_SHARE = 98304  # keys for each block of a row; fewer take no longer than a launch of their own
 MOST_OUTLIER_TOKENS = 1024  # among more, one long row hardly shows
 OUTLIER_CLUSTERS = 4
+OUTLIER_SPILL_BYTES = 96  # the price of leaving half of an SM's registers to the usual launch
 
 
 def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
@@ -56,7 +57,10 @@ def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
 
 def program(problem: Problem, source: str = USUAL) -> Program:
     fixed, shared_bytes = defines(problem, WARPGROUPS)
-    return Program(source, ARGUMENTS, 128 * WARPGROUPS, shared_bytes, tuple(fixed.items()), LARGEST_CLUSTER)
+    spill_bytes = OUTLIER_SPILL_BYTES if source == OUTLIERS else 0
+    return Program(
+        source, ARGUMENTS, 128 * WARPGROUPS, shared_bytes, tuple(fixed.items()), LARGEST_CLUSTER, spill_bytes
+    )
 
 
 def one_block_per_sm(resident: Mapping[int, int], sm_count: int) -> dict[int, int]:

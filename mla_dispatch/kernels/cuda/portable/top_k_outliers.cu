@@ -30,7 +30,7 @@ struct Outliers {
 };
 static_assert(sizeof(Shared) + sizeof(Outliers) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) top_k_outliers(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) top_k_outliers(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) u8 memory[];
   Shared& shared = *kept_shared((Shared*)memory);
   Outliers& outliers = *(Outliers*)(&shared + 1);
@@ -38,7 +38,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) top_k_outliers(const __
   follow_previous_kernel();
 
   // One block reads the lengths, so that all agree even if they change.
-  if (team.rank == 0 && warp_number() == 0) outliers.count = list_outliers(a, outliers.rows);
+  if (team.rank == 0) {
+    bool is_long = false;
+    for (int token = threadIdx.x; token < a.tokens; token += THREADS)
+      is_long |= describe_row(a, token).keys(a) > a.outlier_keys;
+    is_long = __syncthreads_or(is_long);
+    if (warp_number() == 0) outliers.count = is_long ? list_outliers(a, outliers.rows) : 0;
+  }
   cluster_sync();
   if (team.rank && threadIdx.x < sizeof(Outliers) / 4)
     ((int*)&outliers)[threadIdx.x] = *of_peer((int*)&outliers + threadIdx.x, 0);

@@ -15,6 +15,7 @@ namespace picking {
 }
 
 using scoring::THREADS;
+constexpr int ROWS_AT_ONCE = 16, WARMED_STRETCH = 2560;
 
 struct Arguments {
   const u8 *index, *q;
@@ -39,12 +40,14 @@ struct Shared {
     scoring::Shared scoring;
     picking::Shared picking;
   };
+  picking::Row rows[ROWS_AT_ONCE + 1];
   Piece piece;
   int piece_number, task;
   u32 least[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
+// These two list the fields in their order. Those that only the separate launches use are left 0.
 INLINE picking::Arguments picking_arguments(const Arguments& a, const Piece& piece) {
   return {piece.scores(a), a.table,        a.seq_lens,  a.requests,    a.later,  a.most_seen, a.out,   a.positions,
           piece.stride,    a.table_stride, a.page_step, a.length_step, a.tokens, a.next_n,    a.width, a.table_tokens};
@@ -108,17 +111,34 @@ INLINE void score_piece(const Arguments& all, Shared& shared, int share) {
   wait_for_copies<0>();
 }
 
+// Each warp asks L2 for one stretch of the row's first scores.
+INLINE void warm_scores(const picking::Arguments& a, const picking::Row& row) {
+  const int first = threadIdx.x / 32 * WARMED_STRETCH, count = min(row.keys(a) - first, WARMED_STRETCH) & ~3;
+  if (count > 0) prefetch_span(a.scores + row.token * a.score_stride + first, 4 * count);
+}
+
 INLINE void pick_for_piece(const Arguments& all, Shared& shared, int share) {
   const picking::Arguments a = picking_arguments(all, shared.piece);
+  const auto is_ours = [&](const picking::Row& row) {
+    return row.keys(a) >= all.least_keys && row.keys(a) <= a.score_stride;
+  };
 #pragma unroll 1
-  for (int token = shared.piece.first + share; token < shared.piece.end; token += gridDim.x) {
-    // One thread reads the length, so that all agree even if it changes.
-    if (threadIdx.x == 0) shared.picking.row = picking::describe_row(a, token);
-    shared.picking.reset();
+  for (int first = shared.piece.first + share; first < shared.piece.end; first += ROWS_AT_ONCE * gridDim.x) {
+    // One thread reads a row's length, so that all agree even if it changes.
+    const int token = first + threadIdx.x * gridDim.x;
+    const bool exists = threadIdx.x < ROWS_AT_ONCE && token < shared.piece.end;
+    if (threadIdx.x <= ROWS_AT_ONCE)
+      shared.rows[threadIdx.x] = exists ? picking::describe_row(a, token) : picking::Row{};
     __syncthreads();
-    const picking::Row row = shared.picking.row;
-    if (__any_sync(ALL_LANES, row.keys(a) >= all.least_keys && row.keys(a) <= a.score_stride))
+#pragma unroll 1
+    for (int i = 0; i < ROWS_AT_ONCE; ++i) {
+      const picking::Row row = shared.rows[i], next = shared.rows[i + 1];
+      if (!__any_sync(ALL_LANES, is_ours(row))) continue;
+      if (threadIdx.x % 32 == 0 && is_ours(next)) warm_scores(a, next);
+      shared.picking.reset();
       picking::serve(a, row, shared.picking, {0, 1});
+      __syncthreads();
+    }
     __syncthreads();
   }
 }

@@ -38,7 +38,7 @@ DESIGN = scores.Design(
 def program(problem: Problem, quantize: bool) -> Program:
     scoring = scores.program(DESIGN, problem, scores.UNEVEN, quantize)
     picking, picking_bytes = top_k.defines(problem, scoring.threads // 128)
-    shared_bytes = max(scoring.shared_bytes, picking_bytes) + 256
+    shared_bytes = max(scoring.shared_bytes, picking_bytes) + 512
     defines = tuple((dict(scoring.defines) | picking).items())
     return Program(
         "sm90/select.cu", ARGUMENTS, scoring.threads, shared_bytes, defines, harmless_spill_bytes=SPILL_BYTES
