@@ -20,8 +20,10 @@ def rival(tmp_path, monkeypatch):
 
     def install(speed, status="ok", **fields):
         matrix = load_matrix(None).model_dump(mode="json", by_alias=True, exclude_defaults=True)
-        rules = matrix["ops"]["top_k"]
-        rules.append({**rules[-1], "id": "rival", **fields})
+        rules = matrix["kernels"]["top_k"]
+        rules.append({**rules[-1], "id": "rival", "checked": {}, **fields})
+        cpu = matrix["architectures"]["cpu"]
+        cpu["top_k"] = [*cpu["top_k"], "rival"]
         (tmp_path / "matrix.yaml").write_text(yaml.safe_dump(matrix))
         monkeypatch.setenv("MLA_DISPATCH_MATRIX", str(tmp_path / "matrix.yaml"))
         measure = Runner.measure
