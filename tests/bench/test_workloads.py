@@ -1,6 +1,7 @@
 import torch
 
 import mla_dispatch as md
+from mla_dispatch import reference
 from mla_dispatch.bench.compiling import shortened
 from mla_dispatch.bench.pools import Pools
 from mla_dispatch.bench.results import Cell
@@ -33,6 +34,14 @@ def test_batches_of_unequal_lengths():
 
 def test_offset_scores_are_far_from_zero():
     assert workload("top_k", requests=1, context=300, scores="offset").scores[0].min() > 6
+
+
+def test_any_of_the_tied_positions_is_a_right_pick():
+    work = workload("select", requests=1, context=300)
+    work.scores.queries[0][1].zero_()
+    last = reference.slots_of(work.batch.block_table[0], torch.arange(236, 300), 64)[None]
+    assert work.error((last,), 0) == 0
+    assert work.error((last.index_fill(1, torch.arange(16), -1),), 0) == 0.25
 
 
 def test_drafts_share_picks_within_a_request_alone():

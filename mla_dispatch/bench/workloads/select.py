@@ -145,13 +145,15 @@ class Select(Workload):
         return {"narrow-table": narrow} if self.cell.suite == "lengths" else {}
 
     def error(self, outputs: Outputs, number: int) -> float:
-        """The largest share of a token's best positions that was missed."""
+        """The largest share of a token's best positions that was missed. Positions that tie stand for each other."""
         missed = []
         for token in self.sampled:
             row = self.scores.expected(number, token)
-            best = row.topk(min(self.spec.topk, len(row))).indices
-            wanted = reference.slots_of(self._row(token)[0], best, self.problem.page_size)
-            missed.append(int((~torch.isin(wanted, outputs[0][token].long())).sum()) / max(1, len(wanted)))
+            best, positions = row.topk(min(self.spec.topk, len(row))).values, torch.arange(len(row), device=self.device)
+            slots = reference.slots_of(self._row(token)[0], positions, self.problem.page_size)
+            picked, least = row[torch.isin(slots, outputs[0][token].long())], best[-1:]
+            found = (picked > least).sum() + torch.minimum((picked == least).sum(), (best == least).sum())
+            missed.append((len(best) - int(found)) / max(1, len(best)))
         return max(missed)
 
     def _on(self, batch: Batch, plan: Plan) -> Call:
