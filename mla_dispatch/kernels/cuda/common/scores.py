@@ -33,6 +33,7 @@ MOST_KEYS = 2**31 - 1
 
 STAGE_BYTES = 17 * 128  # a warp's 16 keys and their scales
 UNIT_BYTES = 16
+SPILL_BYTES = 4  # one word, which a group of three tokens with 64 heads has no register for
 
 
 class Design(NamedTuple):
@@ -75,7 +76,8 @@ def program(design: Design, problem: Problem, group_size: int, quantize: bool) -
     }
     queries, rings = group * columns * problem.index_layout.row_bytes, threads // 32 * design.stages * STAGE_BYTES
     shared_bytes = queries + rings + units_each * threads * UNIT_BYTES + 128 * (units_each + 1)
-    return Program(design.source, ARGUMENTS, threads, shared_bytes, (*defines.items(), *design.defines))
+    fixed = (*defines.items(), *design.defines)
+    return Program(design.source, ARGUMENTS, threads, shared_bytes, fixed, harmless_spill_bytes=SPILL_BYTES)
 
 
 def span_of(program: Program) -> int:
