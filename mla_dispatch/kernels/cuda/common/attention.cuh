@@ -20,30 +20,37 @@ struct F16Range {
   INLINE float gain() const { return power_of_two(254 - exponent()); }
 };
 
-// Strides are in bytes. The window's fields are read only if WINDOW.
-struct Arguments {
-  const u8* kv;
-  const int* slots;
-  i64 page_stride;
-  u32 num_slots, page_size, page_factor, page_shift;  // the last two divide by the page size
+// For numbers below 2^31, by what the host's `divider` gives.
+INLINE u32 divide(u32 number, u32 factor, u32 shift) { return __umulhi(2 * number, factor) >> shift; }
 
-  const u8* window_kv;
-  const int* window_slots;
-  i64 window_page_stride;
-  u32 window_num_slots, window_page_size, window_page_factor, window_page_shift;
+// In the order in which a block first needs them, since each 64 bytes are a wait. Strides are in bytes.
+struct Arguments {
+  int splits;  // no more than a row has tiles
+  u32 splits_factor, splits_shift;
+  u32 groups, groups_factor, groups_shift;  // of a token's heads
+  int heads;
+  int tiles, window_tiles;  // of a row, and those of them, the first, that are the window's
+  int width;                // of the list of slots
+  const int* slots;
+
+  const u8* kv;
+  i64 page_stride;
+  u32 num_slots, page_size, page_factor, page_shift;
 
   const u8 *q, *q_tail;  // the tail is a query's last 64 columns
   i64 q_token_stride, q_head_stride, tail_token_stride, tail_head_stride;
   const float* sink;  // may be null, and is if rows are split
   u8* out;            // the parts, if rows are split
   float* lse;         // their summaries, if rows are split; otherwise it may be null
-
-  int width, window_width;  // of the lists of slots
-  int tiles, window_tiles;  // of a row, and those of them, the first, that are the window's
-  int heads;
-  int splits;  // no more than a row has tiles
   int shares;
   float scale_log2;
+
+  // Read only if WINDOW.
+  int window_width;
+  const int* window_slots;
+  const u8* window_kv;
+  i64 window_page_stride;
+  u32 window_num_slots, window_page_size, window_page_factor, window_page_shift;
 };
 
 // One of the two caches. A slot outside it is given the addresses of slot 0.
@@ -70,8 +77,8 @@ struct Pool {
   INLINE u32 page_size() const { return is_window ? args.window_page_size : args.page_size; }
 
   INLINE u32 page(int slot) const {
-    return __umulhi(2 * safe(slot), is_window ? args.window_page_factor : args.page_factor) >>
-           (is_window ? args.window_page_shift : args.page_shift);
+    return divide(safe(slot), is_window ? args.window_page_factor : args.page_factor,
+                  is_window ? args.window_page_shift : args.page_shift);
   }
 
   INLINE const u8* page_start(int slot) const {
@@ -92,12 +99,12 @@ struct Share {
 
   INLINE void take(u32 share) {
     number = share;
-    const u32 groups = (args.heads + HEADS - 1) / (u32)HEADS, group = number / args.splits;
-    token = group / groups;
-    first_head = group % groups * HEADS;
-    split = number % args.splits;
+    const u32 group = divide(number, args.splits_factor, args.splits_shift);
+    token = divide(group, args.groups_factor, args.groups_shift);
+    first_head = (group - token * args.groups) * HEADS;
+    split = number - group * args.splits;
     heads = min(HEADS, args.heads - (int)first_head);
-    tiles = (u32)(args.tiles - split + args.splits - 1) / args.splits;
+    tiles = divide(args.tiles - split + args.splits - 1, args.splits_factor, args.splits_shift);
   }
 
   // For a block that takes one share after another. Gives whether there was one more.

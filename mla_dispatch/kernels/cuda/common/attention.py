@@ -18,12 +18,13 @@ from mla_dispatch.ops.attend import Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.problem import Problem
 
-POOL = "kv:pointer slots:pointer page_stride:i64 num_slots:u32 page_size:u32 page_factor:u32 page_shift:u32"
+POOL = "width:i32 slots:pointer kv:pointer page_stride:i64 num_slots:u32 page_size:u32 page_factor:u32 page_shift:u32"
 ARGUMENTS = f"""
-    {POOL} {" ".join(f"window_{field}" for field in POOL.split())}
+    splits:i32 splits_factor:u32 splits_shift:u32 groups:u32 groups_factor:u32 groups_shift:u32 heads:i32
+    tiles:i32 window_tiles:i32 {POOL}
     q:pointer q_tail:pointer q_token_stride:i64 q_head_stride:i64 tail_token_stride:i64 tail_head_stride:i64
-    sink:pointer out:pointer lse:pointer width:i32 window_width:i32 tiles:i32 window_tiles:i32
-    heads:i32 splits:i32 shares:i32 scale_log2:f32
+    sink:pointer out:pointer lse:pointer shares:i32 scale_log2:f32
+    {" ".join(f"window_{field}" for field in POOL.split())}
 """
 ROW_READERS = {
     FP8_DS_MLA: {"FP8": True, "V4": False},
@@ -60,10 +61,8 @@ class Tiling(NamedTuple):
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
-    tiles: int
-    window_tiles: int
     splits: int
-    shares: int
+    shape: dict[str, int]  # the kernel's arguments that follow from the sizes
 
 
 def cache_defines(problem: Problem, **more: int) -> tuple[tuple[str, int], ...]:
@@ -88,16 +87,16 @@ def example_caches(*formats: str) -> list[Problem]:
 
 
 @functools.cache
-def page_divider(page_size: int) -> tuple[int, int]:
-    """With these, `(2 * slot * factor >> 32) >> shift` is `slot // page_size` for every slot below 2^31."""
-    shift = (page_size - 1).bit_length()
-    return ceil_div(1 << 31 + shift, page_size), shift
+def divider(divisor: int) -> tuple[int, int]:
+    """With these, `(2 * n * factor >> 32) >> shift` is `n // divisor` for every n below 2^31."""
+    shift = (divisor - 1).bit_length()
+    return ceil_div(1 << 31 + shift, divisor), shift
 
 
 def _pool(kv: Tensor) -> tuple[int, int, int, int, int, int]:
     pages, page_size, _ = kv.shape
     stride = kv.stride(0) * kv.element_size()
-    return kv.data_ptr(), stride, min(pages * page_size, 1 << 31), page_size, *page_divider(page_size)
+    return kv.data_ptr(), stride, min(pages * page_size, 1 << 31), page_size, *divider(page_size)
 
 
 def _some_tokens(args: AttendArgs, tokens: slice) -> AttendArgs:
@@ -140,12 +139,16 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
             splits = count_splits(tokens, heads, tiles * tiling.keys, tiling, resident)
         shares = tiling.groups(tokens, heads) * splits
         blocks = min(shares, resident) if tiling.persistent else shares
-        return Launch(kernels[tiling], blocks, max(tiles, splits), window_tiles, splits, shares)
+        shape = {"tiles": max(tiles, splits), "window_tiles": window_tiles, "shares": shares, "heads": heads}
+        shape |= {"width": width, "window_width": window_width}
+        for name, count in (("splits", splits), ("groups", tiling.groups(1, heads))):
+            shape |= zip((name, f"{name}_factor", f"{name}_shift"), (count, *divider(count)), strict=True)
+        return Launch(kernels[tiling], blocks, splits, shape)
 
     def attend_into(args: AttendArgs, out: Tensor, lse: Tensor | None) -> None:
         q, near, (tokens, width) = args.q, args.window_slots, args.slots.shape
         window_width = 0 if near is None else near.shape[1]
-        kernel, blocks, tiles, window_tiles, splits, shares = launch_for(tokens, width, window_width)
+        kernel, blocks, splits, shape = launch_for(tokens, width, window_width)
         count = tokens * heads * splits
         if splits > 1 and count > MOST_PARTS:
             step = MOST_PARTS // (heads * splits)
@@ -190,14 +193,8 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
             sink=0 if splits > 1 else sink,
             out=targets[0],
             lse=targets[1],
-            width=width,
-            window_width=window_width,
-            tiles=tiles,
-            window_tiles=window_tiles,
-            heads=heads,
-            splits=splits,
-            shares=shares,
             scale_log2=scale_log2,
+            **shape,
         )
         if splits > 1:
             merge_parts(
