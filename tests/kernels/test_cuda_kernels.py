@@ -175,6 +175,21 @@ def test_attend_reads_any_scale(device, name):
     assert_attends(kernel_for(name, problem, device), kv, q, torch.randperm(SLOTS, device=device).int().view(2, -1))
 
 
+@pytest.mark.parametrize("name", ["attend_slim", "attend_wide"])
+@pytest.mark.parametrize(("heads", "tokens"), [(16, 2), (32, 140)])
+@pytest.mark.parametrize("huge", [1e8, 1e10, 1e20])
+def test_one_huge_key_costs_the_heads_that_ignore_it_nothing(device, name, heads, tokens, huge):
+    problem = Problem(md.ModelSpec(heads, 64, 512, SCALE), "fp8_ds_mla")
+    latent, rope = torch.randn(SLOTS, 512, device=device), torch.randn(SLOTS, 64, device=device)
+    latent[3, 5] = huge
+    kv = problem.kv_layout.encode(latent, rope)[0].view(SLOTS // 64, 64, -1)
+    q = torch.randn(tokens, heads, 576, device=device).bfloat16()
+    q[..., 5] = -1
+    q[0, 0, 5] = 1  # one head of one token sees that key alone
+    slots = torch.arange(512, dtype=torch.int32, device=device).repeat(tokens, 1)
+    assert_attends(kernel_for(name, problem, device), kv, q, slots)
+
+
 @pytest.mark.parametrize("page_size", [1, 4, 64])
 @pytest.mark.parametrize("cache_format", CACHE_FORMATS)
 def test_attend_gives_the_same_bits_wherever_the_pages_lie(device, cache_format, page_size):

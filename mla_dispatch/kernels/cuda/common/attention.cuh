@@ -189,9 +189,9 @@ struct RunningSoftmax {
   }
 
   // At most 2^SLACK. The product is not fused: rounded as in `raise`, the largest logit cancels however large it is.
-  INLINE float weigh(float logit, float scale_log2) {
+  INLINE float weigh(float logit, float scale_log2, float counted = 1) {
     const float weight = fast_exp2(__fmul_rn(logit, scale_log2) - top);
-    total += weight;
+    total += weight * counted;
     return weight;
   }
 

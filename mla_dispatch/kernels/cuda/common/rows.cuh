@@ -68,6 +68,17 @@ struct QueryRange : F16Range {
   INLINE u32 to_f16(u32 pair) const { return pack_f16(low_bf16(pair) * gain(), high_bf16(pair) * gain()); }
 };
 
+// A power of two above a key's FP8 scales. With its exponent added to the key's logits, a head's running maximum
+// follows weight times scale, which then fits fp16 however far one key's scale is from another's.
+struct KeyRange {
+  int exponent;
+
+  INLINE KeyRange(float largest_scale) : exponent(min(max((int)(__float_as_uint(largest_scale) >> 23) - 126, -60), 120)) {}
+
+  // Takes the exponent out of a weight again.
+  INLINE float shrink() const { return power_of_two(127 - exponent); }
+};
+
 // A power of two above every FP8 scale so far. Outputs are accumulated in this unit.
 struct ScaleRange {
   int exponent = V4 ? 87 : 27;  // V4's RoPE columns have no scale, and must not overflow in this unit

@@ -76,22 +76,15 @@ INLINE void rescale(Sums& sums, const StageState& state) {
 }
 
 // The factor for the i-th held head's sums on their way out, and for a part, the unit that it is then in.
-INLINE float output_gain(const Work& work, const Sums& sums, const StageState& state, int i, float norm, float& unit) {
-  if constexpr (FP8 && !V4) {
-    // A normalized sum is at most 448 x WEIGHT_GAIN, so in this unit it fits fp16.
-    constexpr float PART_UNIT = WEIGHT_GAIN / 64;
-    unit = state.unit * PART_UNIT;
-    return norm * (work.is_part() ? 1 / PART_UNIT : state.unit);
-  } else {
-    if (V4) norm *= state.unit;
-    if (!work.is_part()) return unit = norm;
-    F16Range range;
+INLINE float output_gain(const Work& work, const Sums& sums, int i, float norm, float& unit) {
+  if (FP8) norm *= 1 / WEIGHT_GAIN;
+  if (!work.is_part()) return unit = norm;
+  F16Range range;
 #pragma unroll
-    for (int m = 0; m < 8; ++m) range.include(sums[m][i / 2][i % 2], sums[m][i / 2][i % 2 + 2]);
-    range.largest = over_head(range.largest, larger);
-    unit = range.unscale() * norm;
-    return range.gain();
-  }
+  for (int m = 0; m < 8; ++m) range.include(sums[m][i / 2][i % 2], sums[m][i / 2][i % 2 + 2]);
+  range.largest = over_head(range.largest, larger);
+  unit = range.unscale() * norm;
+  return range.gain();
 }
 
 INLINE void store(const Work& work, const Sums& sums, const StageState& state, float sink_by_lane) {
@@ -104,7 +97,7 @@ INLINE void store(const Work& work, const Sums& sums, const StageState& state, f
     const float4 x = state.totals[head];
     float lse_log2, unit;
     const float norm = finish_softmax(state.tops[head], x.x + x.y + x.z + x.w, sink, lse_log2);
-    const float gain = output_gain(work, sums, state, i, norm, unit);
+    const float gain = output_gain(work, sums, i, norm, unit);
     if (lane < 4) work.summarize(head, thread / 32, {lse_log2, unit});
     u32* output = (u32*)work.output(head) + thread / 32 * 64;
 #pragma unroll

@@ -25,9 +25,8 @@ using Scales = float[2][SCALE_TILES];
 struct StageState {
   Mbarrier filled, weighed, emptied;
   u64 valid;             // bit k: key k is in the cache
-  float4 totals[HEADS];  // by warp. This, `tops` and `unit` come with a share's last tile
+  float4 totals[HEADS];  // by warp. This and `tops` come with a share's last tile
   float tops[HEADS];
-  float unit;
   int last;  // whether the tile is its share's last
   int rescale;  // whether what was summed before must be multiplied by `factors`
   float factors[HEADS];
@@ -43,7 +42,6 @@ struct Shared {
   Trimmer<1> trimmer;
   // The rest, like `query`, is the scorer's own.
   float4 best_by_warp[HEADS];
-  uint4 scale_by_warp;
   float unscale[HEADS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");

@@ -15,25 +15,21 @@ INLINE void publish_by_warp(float4 (&by_warp)[HEADS], int i, float value, Combin
 
 struct Scorer {
   RunningSoftmax softmax[HELD];
-  ScaleRange scale_range;
 
-  // Moves the running maxima and the scales' range, alike in all warps. Seldom needed after a share's first tile.
-  INLINE void raise(Shared& shared, StageState& state, const Logits& logits, u32 largest_scale, float scale_log2) {
-    if (FP8) (&shared.scale_by_warp.x)[warp_in_group()] = __reduce_max_sync(ALL_LANES, largest_scale);
+  // Moves the running maxima, alike in all warps. Seldom needed after a share's first tile.
+  INLINE void raise(Shared& shared, StageState& state, const Logits& logits) {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) publish_by_warp(shared.best_by_warp, i, larger(logits[0][i], logits[1][i]), larger);
     barrier_wait(SCORER_BARRIER, 1);
-    const uint4 largest = shared.scale_by_warp;
-    const float shrink = FP8 ? scale_range.include(max(max(largest.x, largest.y), max(largest.z, largest.w))) : 1;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const float4 x = shared.best_by_warp[held_head(i)];
-      const float factor = shrink * softmax[i].raise(fmaxf(fmaxf(x.x, x.y), fmaxf(x.z, x.w)), scale_log2);
+      const float factor = softmax[i].raise(fmaxf(fmaxf(x.x, x.y), fmaxf(x.z, x.w)), 1);
       if (threadIdx.x < 4) state.factors[held_head(i)] = factor;
     }
   }
 
-  INLINE void store_weights(u8 (&panels)[WEIGHT_PANELS][HEAD_PANEL], const Logits& weights, const Scales& scales) const {
+  INLINE void store_weights(u8 (&panels)[WEIGHT_PANELS][HEAD_PANEL], const Logits& weights, const Scales& scales, const float (&shrinks)[2]) const {
     const int lane = threadIdx.x % 32, chunk = 2 * warp_in_group() + lane / 8 % 2;
     if constexpr (FP8) {
 #pragma unroll
@@ -43,7 +39,7 @@ struct Scorer {
 #pragma unroll
         for (int b = 0; b < 4; ++b) {
           const int tile = first_tile + b / 2;
-          const float scale = (tile < SCALE_TILES ? scales[b % 2][tile % SCALE_TILES] : 1) * scale_range.gain();
+          const float scale = (tile < SCALE_TILES ? scales[b % 2][tile % SCALE_TILES] : 1) * (shrinks[b % 2] * WEIGHT_GAIN);
           const float low = weights[b % 2][2 * octet] * scale, high = weights[b % 2][2 * octet + 1] * scale;
           blocks[b] = tile < SCALE_TILES ? pack_f16(low, high) : pack_bf16(low, high);
         }
@@ -64,31 +60,32 @@ struct Scorer {
     alignas(16) Scales scales = {};
     query.score(logits, scales, shared.tiles[stage]);
 
-    float largest_scale = 0;
+    float shrinks[2] = {1, 1};
     bool passed = false;
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
-      const bool valid = state.valid >> held_key(k) & 1;
+      float largest_scale = 0;
 #pragma unroll
       for (int t = 0; t < SCALE_TILES; ++t) largest_scale = fmaxf(largest_scale, fabsf(scales[k][t]));
+      const KeyRange range(largest_scale);
+      if (FP8) shrinks[k] = range.shrink();
+      const float offset = !(state.valid >> held_key(k) & 1) ? minus_infinity() : FP8 ? range.exponent : 0;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
-        if (!valid) logits[k][i] = minus_infinity();
-        passed |= softmax[i].is_passed_by(logits[k][i], scale_log2);
+        logits[k][i] = __fmaf_rn(logits[k][i], scale_log2, offset);
+        passed |= softmax[i].is_passed_by(logits[k][i], 1);
       }
     }
-    const u32 scale_bits = __float_as_uint(largest_scale);
-    passed = barrier_any(SCORER_BARRIER, passed || scale_range.is_passed_by(scale_bits));
-    if (passed) raise(shared, state, logits, scale_bits, scale_log2);
+    passed = barrier_any(SCORER_BARRIER, passed);
+    if (passed) raise(shared, state, logits);
     if (threadIdx.x == 0) state.rescale = passed;
 
 #pragma unroll
-    for (int i = 0; i < 2 * HELD; ++i) logits[i % 2][i / 2] = softmax[i / 2].weigh(logits[i % 2][i / 2], scale_log2);
-    store_weights(shared.weights[stage], logits, scales);
+    for (int i = 0; i < 2 * HELD; ++i) logits[i % 2][i / 2] = softmax[i / 2].weigh(logits[i % 2][i / 2], 1, shrinks[i % 2]);
+    store_weights(shared.weights[stage], logits, scales, shrinks);
   }
 
   INLINE void conclude(StageState& state) const {
-    if (FP8 && threadIdx.x == 0) state.unit = scale_range.unit();
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       publish_by_warp(state.totals, i, softmax[i].total, [](float a, float b) { return a + b; });
