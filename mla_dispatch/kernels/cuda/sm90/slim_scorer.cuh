@@ -102,8 +102,8 @@ INLINE void run_scorer(Work work, Shared& shared) {
     for (bool last = false; !last; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.filled.await(cursor.parity);
-      if (state.valid) scorer.weigh_tile(shared, query, cursor.stage, work.args.scale_log2);
       last = state.last;
+      if (state.valid) scorer.weigh_tile(shared, query, cursor.stage, work.args.scale_log2);
       if (last) scorer.conclude(state);
       state.weighed.arrive();
     }
