@@ -41,7 +41,8 @@ INLINE void add_values(Sums& sums, const Weights (&weights)[4], const u8* panels
 }
 
 // A warp's 16 heads pass through this side of the last tile, so that they leave in whole lines.
-INLINE void store_side(const Work& work, const Sums& sums, Conclusion conclusion, u8* panels, int side) {
+template <bool IS_PART>
+INLINE void store_side_as(const Work& work, const Sums& sums, Conclusion conclusion, u8* panels, int side) {
   const int thread = thread_in_group_anew(), lane = thread % 32, first_head = thread / 32 * 16;
   float gains[2];
 #pragma unroll
@@ -55,17 +56,26 @@ INLINE void store_side(const Work& work, const Sums& sums, Conclusion conclusion
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float* values = sums[2 * i + j / 2] + j % 2 * 2;
-      pairs[j] = work.pack(values[0] * gains[j % 2], values[1] * gains[j % 2]);
+      pairs[j] = pack_output<IS_PART>(values[0] * gains[j % 2], values[1] * gains[j % 2]);
     }
     store_fragments(panels + i / 4 * PANEL_BYTES + swizzled(first_head + lane % 16, i % 4 * 2 + lane / 16), pairs);
   }
   __syncwarp();
+  const u32 head_stride = work.args.splits * (VALUE_DIM / 8);
+  uint4* target = (uint4*)work.output(first_head) + 32 * side + lane;
+#pragma unroll 1
+  for (int head = first_head; head < first_head + 16; head += 8, target += 8 * head_stride) {
+    uint4 chunks[8];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const int head = first_head + i;
-    const uint4 chunk = *(const uint4*)(panels + lane / 8 * PANEL_BYTES + swizzled(head, lane % 8));
-    if (head < work.heads) ((uint4*)work.output(head))[32 * side + lane] = chunk;
+    for (int i = 0; i < 8; ++i) chunks[i] = *(const uint4*)(panels + lane / 8 * PANEL_BYTES + head * 128 + swizzled(i, lane % 8));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) store_if(head + i < work.heads, target + i * head_stride, chunks[i]);
   }
+}
+
+INLINE void store_side(const Work& work, const Sums& sums, Conclusion conclusion, u8* panels, int side) {
+  if (work.is_part()) store_side_as<true>(work, sums, conclusion, panels, side);
+  else store_side_as<false>(work, sums, conclusion, panels, side);
 }
 
 INLINE void run_leader(Work work, Shared& shared) {

@@ -14,6 +14,17 @@ INLINE int thread_in_group_anew() {
   return thread % 128;
 }
 
+template <bool IS_PART>
+INLINE u32 pack_output(float low, float high) {
+  return IS_PART ? pack_f16(low, high) : pack_bf16(low, high);
+}
+
+// The address is worked out either way, which spares a branch around each store.
+template <typename T>
+INLINE void store_if(bool wanted, T* target, T value) {
+  if (wanted) *target = value;
+}
+
 INLINE void copy_footer(const Pool& pool, u8* target, int slot) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(pool.footer(slot)),
                "n"(FOOTER_BYTES), "r"(pool.holds(slot) ? FOOTER_BYTES : 0)

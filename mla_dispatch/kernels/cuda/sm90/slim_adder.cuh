@@ -75,39 +75,48 @@ INLINE void rescale(Sums& sums, const StageState& state) {
   }
 }
 
-// The factor for the i-th held head's sums on their way out, and for a part, the unit that it is then in.
-INLINE float output_gain(const Work& work, const Sums& sums, int i, float norm, float& unit) {
-  if (FP8) norm *= 1 / WEIGHT_GAIN;
-  if (!work.is_part()) return unit = norm;
-  F16Range range;
+// Lane 4i + t works out what concerns the i-th head of those that lane t holds.
+INLINE int concluded_head(int lane) { return held_head(lane / 4 % HELD, lane); }
+
+INLINE float largest_sum(const Sums& sums, int lane) {
+  float own = 0;
 #pragma unroll
-  for (int m = 0; m < 8; ++m) range.include(sums[m][i / 2][i % 2], sums[m][i / 2][i % 2 + 2]);
-  range.largest = over_head(range.largest, larger);
-  unit = range.unscale() * norm;
-  return range.gain();
+  for (int i = 0; i < HELD; ++i) {
+    F16Range range;
+#pragma unroll
+    for (int m = 0; m < 8; ++m) range.include(sums[m][i / 2][i % 2], sums[m][i / 2][i % 2 + 2]);
+    const float largest = over_head(range.largest, larger);
+    own = lane / 4 % HELD == i ? largest : own;
+  }
+  return own;
 }
 
-INLINE void store(const Work& work, const Sums& sums, const StageState& state, float sink_by_lane) {
-  const int thread = thread_in_group_anew(), lane = thread % 32;
+template <bool IS_PART>
+INLINE void store(const Work& work, const Sums& sums, const StageState& state, float sink) {
+  const int thread = thread_in_group_anew(), lane = thread % 32, own_head = concluded_head(lane);
+  const float4 x = state.totals[own_head];
+  float lse_log2;
+  const float norm = finish_softmax(state.tops[own_head], x.x + x.y + x.z + x.w, sink, lse_log2) * (FP8 ? 1 / WEIGHT_GAIN : 1);
+  const F16Range range = {IS_PART ? largest_sum(sums, lane) : 0};
+  const float own_gain = IS_PART ? range.gain() : norm;
+
   const bool odd = lane / 4 % 2;
+  const u32 head_stride = IS_PART ? work.args.splits * VALUE_DIM / 2 : VALUE_DIM / 2;
+  u32* const first = (u32*)work.output(0) + thread / 32 * 64;
 #pragma unroll
   for (int i = 0; i < HELD; ++i) {
     const int head = held_head(i, lane);
-    const float sink = __shfl_sync(ALL_LANES, sink_by_lane, head);
-    const float4 x = state.totals[head];
-    float lse_log2, unit;
-    const float norm = finish_softmax(state.tops[head], x.x + x.y + x.z + x.w, sink, lse_log2);
-    const float gain = output_gain(work, sums, i, norm, unit);
-    if (lane < 4) work.summarize(head, thread / 32, {lse_log2, unit});
-    u32* output = (u32*)work.output(head) + thread / 32 * 64;
+    const float gain = __shfl_sync(ALL_LANES, own_gain, 4 * i + lane % 4);
 #pragma unroll
     for (int m = 0; m < 8; ++m) {
-      u32 pair = work.pack(sums[m][i / 2][i % 2] * gain, sums[m][i / 2][i % 2 + 2] * gain);
+      u32 pair = pack_output<IS_PART>(sums[m][i / 2][i % 2] * gain, sums[m][i / 2][i % 2 + 2] * gain);
       // Two lanes trade a column each, so that both hold adjacent ones.
-      if (holds_bf16(m)) pair = __byte_perm(pair, __shfl_xor_sync(ALL_LANES, pair, 4), odd ? 0x3276 : 0x5410);
-      if (head < work.heads) output[8 * m + (holds_bf16(m) ? lane / 8 + 4 * odd : lane / 4)] = pair;
+      if (!FP8 || (V4 && m >= 4)) pair = __byte_perm(pair, __shfl_xor_sync(ALL_LANES, pair, 4), !holds_bf16(m) ? 0x3210 : odd ? 0x3276 : 0x5410);
+      u32* const target = first + (head * head_stride + (holds_bf16(m) ? lane / 8 + 4 * odd : lane / 4));
+      store_if(head < work.heads, target + 8 * m, pair);
     }
   }
+  if (lane < HEADS) work.summarize(own_head, thread / 32, {lse_log2, range.unscale() * norm});
 }
 
 INLINE void run_adder(Work work, Shared& shared) {
@@ -119,7 +128,7 @@ INLINE void run_adder(Work work, Shared& shared) {
       cursor.advance();
     }
     Sums sums = {};
-    const float sink_by_lane = work.sink(threadIdx.x % 32);
+    const float sink = work.sink(concluded_head(threadIdx.x % 32));
     for (bool last = false; !last; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.weighed.await(cursor.parity);
@@ -128,7 +137,7 @@ INLINE void run_adder(Work work, Shared& shared) {
         add_values(sums, shared, cursor.stage);
       }
       last = state.last;
-      if (last) store(work, sums, state, sink_by_lane);
+      if (last) work.is_part() ? store<true>(work, sums, state, sink) : store<false>(work, sums, state, sink);
       state.emptied.arrive();
     }
   } while (work.advance());

@@ -12,6 +12,13 @@ struct Slots {
     for (int i = 0; i < TILES; ++i)
       of_tile[i] = {work.slot(first + i, threadIdx.x % 32), work.slot(first + i, 32 + threadIdx.x % 32)};
   }
+
+  INLINE int2 pop() {
+    const int2 first = of_tile[0];
+#pragma unroll
+    for (int i = 1; i < TILES; ++i) of_tile[i - 1] = of_tile[i];
+    return first;
+  }
 };
 
 // Gives each lane's key one of 32 rows of a tile.
@@ -91,22 +98,18 @@ INLINE void run_loader(Work work, Shared& shared) {
   do {
     if (!FP8) fetch_bf16_query(work, shared, cursor), cursor.advance();
     bool trimmed = false;
-    for (int first = 0; first < work.tiles; first += Slots::TILES) {
-      const Slots slots = next;
-#pragma unroll
-      for (int i = 0; i < Slots::TILES; ++i) {
-        if (first + i >= work.tiles) break;
-        const Pool pool = work.pool(first + i);
-        const int2 held = slots.of_tile[i];
-        if (i + 1 == Slots::TILES && !trimmed) {
-          trimmed = shared.trimmer.trim(work, first + i, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
-          if (trimmed) look_ahead(next, work, first + Slots::TILES);
-        }
-        if (FP8) fetch_fp8_tile(pool, shared, cursor, held, first + i + 1 == work.tiles);
-        else fetch_bf16_tile(pool, shared, cursor, held, first + i + 1 == work.tiles);
-        cursor.advance();
-        if (i == 0) look_ahead(next, work, first + Slots::TILES);
-      }
+    Slots slots;
+#pragma unroll 1
+    for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
+      const int in_group = tile % Slots::TILES;
+      if (in_group == 0) slots = next;
+      const Pool pool = work.pool(tile);
+      const int2 held = slots.pop();
+      const bool trims = !trimmed && shared.trimmer.trim(work, tile, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
+      trimmed |= trims;
+      if (FP8) fetch_fp8_tile(pool, shared, cursor, held, tile + 1 == work.tiles);
+      else fetch_bf16_tile(pool, shared, cursor, held, tile + 1 == work.tiles);
+      if (in_group == 0 || trims) look_ahead(next, work, tile - in_group + Slots::TILES);
     }
   } while (work.advance());
 }
