@@ -513,6 +513,7 @@ architectures:
       - {kernel: cuda-attend-wide, when: {cache_format: [fp8_ds_mla, fp8_v4], num_heads: {min: 33}, tokens: {min: 7}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 33}, tokens: {min: 9}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 17}, tokens: {min: 25}}}
+      - {kernel: cuda-attend-wide, when: {cache_format: [fp8_v4], num_heads: {min: 17}, tokens: {min: 100}}}
       - {kernel: cuda-attend-wide, when: {batch_invariant: [true], num_heads: {min: 33}}}
       - cuda-attend-slim
       - cuda-attend

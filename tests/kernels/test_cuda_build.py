@@ -67,6 +67,15 @@ def test_the_last_slim_block_takes_any_batch(heads, fp8, bf16):
         assert tilings[-1].most_groups == math.inf
 
 
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 48, 64, 1000, 65535, 65537, 2**31 - 1])
+def test_the_kernels_divide_exactly_by_multiplying(divisor):
+    factor, shift = attention.divider(divisor)
+    last_multiple = (2**31 - 1) // divisor * divisor
+    assert factor < 2**32
+    for number in (0, divisor - 1, divisor, last_multiple - 1, last_multiple, 2**31 - 1):
+        assert 2 * number * factor >> 32 >> shift == number // divisor
+
+
 def test_the_merge_has_a_thread_for_every_part():
     for count in range(2, merge.MOST_SPLITS + 1):
         for rows in (1, 13, 4000):

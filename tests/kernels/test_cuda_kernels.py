@@ -175,7 +175,7 @@ def test_attend_reads_any_scale(device, name):
     assert_attends(kernel_for(name, problem, device), kv, q, torch.randperm(SLOTS, device=device).int().view(2, -1))
 
 
-@pytest.mark.parametrize("name", ["attend_slim", "attend_wide"])
+@pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
 @pytest.mark.parametrize(("heads", "tokens"), [(16, 2), (32, 140)])
 @pytest.mark.parametrize("huge", [1e8, 1e10, 1e20])
 def test_one_huge_key_costs_the_heads_that_ignore_it_nothing(device, name, heads, tokens, huge):
@@ -203,6 +203,18 @@ def test_attend_gives_the_same_bits_wherever_the_pages_lie(device, cache_format,
     first = run(AttendArgs(kv, q, slots.int(), want_lse=True))
     assert_close_to_reference(*first, kv, q, slots)
     assert all(map(torch.equal, first, run(AttendArgs(kv[moved], q, moved_slots.int(), want_lse=True))))
+
+
+@pytest.mark.parametrize("name", ["attend_slim", "attend_wide"])
+def test_a_batch_whose_parts_take_several_launches_has_the_same_bits(device, name, monkeypatch):
+    problem = Problem(md.ModelSpec(16, 64, 1024, SCALE), "fp8_ds_mla", batch_invariant=True)
+    kv, q = random_cache(problem, device), torch.randn(11, 16, 576, device=device).bfloat16()
+    slots = torch.randint(SLOTS, (11, 1024), dtype=torch.int32, device=device)
+    run, args = kernel_for(name, problem, device), AttendArgs(kv, q[..., :512], slots, None, True, q[..., 512:])
+    at_once = run(args)
+    assert_close_to_reference(*at_once, kv, q, slots)
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.common.attention.MOST_PARTS", 200)
+    assert all(map(torch.equal, at_once, run(args)))
 
 
 @pytest.mark.parametrize("stride", [1, 2, 8])

@@ -189,6 +189,7 @@ struct RunningSoftmax {
   }
 
   // At most 2^SLACK. The product is not fused: rounded as in `raise`, the largest logit cancels however large it is.
+  // The weight goes into the total times `counted`.
   INLINE float weigh(float logit, float scale_log2, float counted = 1) {
     const float weight = fast_exp2(__fmul_rn(logit, scale_log2) - top);
     total += weight * counted;
@@ -197,7 +198,7 @@ struct RunningSoftmax {
 
   // Both steps, for a head that lies along a quad.
   template <int TILES>
-  INLINE float update(float (&logits)[TILES][4], int half, float scale_log2) {
+  INLINE float update(float (&logits)[TILES][4], int half, float scale_log2, const float* counted = nullptr) {
     float best = minus_infinity();
 #pragma unroll
     for (int i = 0; i < TILES; ++i) best = fmaxf(best, fmaxf(logits[i][2 * half], logits[i][2 * half + 1]));
@@ -205,13 +206,15 @@ struct RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i) {
       float& value = logits[i / 2][2 * half + i % 2];
-      value = weigh(value, scale_log2);
+      value = weigh(value, scale_log2, counted ? counted[i] : 1);
     }
     return decay;
   }
 
   // Also for a head that lies along a quad.
-  INLINE float finish(float sink, float& lse_log2) const { return finish_softmax(top, quad_sum(total), sink, lse_log2); }
+  INLINE float finish(float sink, float& lse_log2) const {
+    return finish_softmax(top, quad_sum(total), sink, lse_log2);
+  }
 };
 
 // Bit k of `valid` stands for key k of the tile.

@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
     keys: int
     lone_pace: float = 1  # a block's time with the GPU's bandwidth to itself, over its time on a full GPU
     persistent: bool = False  # whether a block takes one share after another
-    most_groups: float = math.inf  # for a larger batch, the next tiling is taken
+    most_groups: float = math.inf  # of 2,048 keys each; for more work, the next tiling is taken
     invariant_splits: int = 4  # of every row under batch_invariant: enough for 8 tokens, and cheap for many
 
     def groups(self, tokens: int, heads: int) -> int:
@@ -128,7 +128,8 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
 
     @functools.lru_cache(4096)
     def launch_for(tokens: int, width: int, window_width: int) -> Launch:
-        tiling = next(tiling for tiling in kernels if tiling.groups(tokens, heads) <= tiling.most_groups)
+        length = (width + window_width) / 2048
+        tiling = next(tiling for tiling in kernels if tiling.groups(tokens, heads) * length <= tiling.most_groups)
         resident = kernels[tiling].resident_clusters[1]
         # Under batch_invariant, only the plan decides which part a key falls in. Empty tiles and parts add nothing.
         window_tiles = ceil_div(problem.window if invariant and window_width else window_width, tiling.keys)

@@ -1,7 +1,7 @@
 // How the parts of a split row pass from an attention kernel to merge.cu.
 //
-// A part is VALUE_DIM values in fp16, which has three more bits than the output, and a Summary for each quarter of them.
-// Both lie in the order token, head, split.
+// A part is VALUE_DIM values in fp16, which has three more bits than the output, and a Summary for each quarter of
+// them. Both lie in the order token, head, split.
 #pragma once
 #include "common/ptx.cuh"
 

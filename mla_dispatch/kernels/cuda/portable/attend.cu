@@ -62,10 +62,28 @@ struct Slice {
     publish_logits(logits, memory);
     team_sync();
     add_other_warps(logits, memory);
+    float shrinks[4 * GROUPS];
+#pragma unroll
+    for (int i = 0; i < 4 * GROUPS; ++i) {
+      shrinks[i] = 1;
+      if (!FP8) continue;
+      const float last = spans[SPANS - 1].is_e4m3() ? values[SPANS - 1].scales[i] : 0;
+      const KeyRange range(fmaxf(fabsf(values[0].scales[i]), fabsf(last)));
+      shrinks[i] = range.shrink();
+#pragma unroll
+      for (int s = 0; s < SPANS; ++s)
+        values[s].scales[i] = s == 0 || spans[s].is_e4m3() ? values[s].scales[i] * shrinks[i] * WEIGHT_GAIN : shrinks[i];
+#pragma unroll
+      for (int half = 0; half < HALVES; ++half) {
+        float& logit = logits[i / 2][2 * half + i % 2];
+        logit = __fmaf_rn(logit, scale_log2, range.exponent);
+      }
+    }
     mask_logits(logits, valid, threadIdx.x % 32);
     float decay[2];
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) decay[half] = softmax[half].update(logits, half, scale_log2);
+    for (int half = 0; half < HALVES; ++half)
+      decay[half] = softmax[half].update(logits, half, FP8 ? 1 : scale_log2, shrinks);
     refill();  // any earlier, and the softmax's loads and shuffles would queue behind the copies
 #pragma unroll
     for (int i = 0; i < SPANS; ++i) spans[i].add(logits, values[i], decay);

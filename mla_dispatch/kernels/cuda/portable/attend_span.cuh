@@ -54,8 +54,7 @@ INLINE void add_bf16_logits(Logits& logits, const u32 (&query)[4], const Stage& 
 // What a span keeps of a tile, so that the stage can be filled again before the second product.
 struct Values {
   u32 blocks[GROUPS][STEPS][4];  // e4m3 needs half of them
-  float scales[4 * GROUPS];      // of the keys whose logits this lane holds
-  float shrink;
+  float scales[4 * GROUPS];      // of the keys whose logits this lane holds; later, the factors for their weights
 };
 
 struct Span {
@@ -64,11 +63,10 @@ struct Span {
   float unscale[2] = {};
   // For e4m3, fragments 2i and 2i + 1 hold the even and the odd columns of step i.
   float sums[2 * STEPS][4] = {};
-  ScaleRange scale_range;
 
   // V4's last 64 values are bf16.
   INLINE bool is_e4m3() const { return FP8 && (!V4 || number != WARPS * SPANS - 1); }
-  INLINE float unit() const { return is_e4m3() ? scale_range.unit() * E4M3_UNIT : 1; }
+  INLINE float unit() const { return is_e4m3() ? E4M3_UNIT / WEIGHT_GAIN : 1; }
 
   INLINE void load_query(const QuerySource& source, int place) {
     number = warp_in_team() * SPANS + place;
@@ -103,7 +101,6 @@ struct Span {
       for (int group = 0; group < GROUPS; ++group)
         load_transposed(values.blocks[group][step], block_address(stage, panel, group, step % 4));
     }
-    values.shrink = 1;
   }
 
 #if FP8
@@ -139,12 +136,11 @@ struct Span {
         logits[i / 2][2 * half + i % 2] += products[i / 2][2 * half + i % 2] * gain;
       }
     }
-    values.shrink = scale_range.include(__reduce_max_sync(ALL_LANES, scale_bits(stage, lane) & 0x7fffffff));
   }
 #endif
 
   INLINE void add(const Logits& weights, const Values& values, const float (&decay)[2]) {
-    rescale(sums, decay[0] * values.shrink, HALVES > 1 ? decay[1] * values.shrink : 1);
+    rescale(sums, decay[0], HALVES > 1 ? decay[1] : 1);
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       if (is_e4m3()) add_group<true>(weights, values, group);
@@ -158,9 +154,11 @@ struct Span {
 #pragma unroll
     for (int i = 0; i < 2 * HALVES; ++i) {
       const int octet = 2 * group + i % 2, half = i / 2;
-      const float *pair = weights[octet] + 2 * half, *scales = values.scales + 2 * octet, gain = scale_range.gain();
-      packed[i % 2 * 2 + half] =
-          E4M3 ? pack_f16(pair[0] * (scales[0] * gain), pair[1] * (scales[1] * gain)) : pack_bf16(pair[0], pair[1]);
+      const auto weight = [&](int j) {
+        const int key = 2 * octet + j;
+        return weights[octet][2 * half + j] * (FP8 ? values.scales[key] : 1);
+      };
+      packed[i % 2 * 2 + half] = E4M3 ? pack_f16(weight(0), weight(1)) : pack_bf16(weight(0), weight(1));
     }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {

@@ -15,7 +15,7 @@ KEYS = 64
 STAGES = 3  # a fourth fits beside 16 heads, and is slower
 # format -> the heads of a block -> the most groups of heads for which it beats a larger one.
 BLOCK_HEADS = {FP8_DS_MLA: {8: 4, 16: 16, 32: math.inf}, FP8_V4: {8: 4, 16: math.inf}, BF16: {8: 4, 16: math.inf}}
-PACE_OF_32_HEADS = 0.85
+ARITHMETIC_BOUND_PACE = 0.85
 
 
 def tilings(problem: Problem) -> list[attention.Tiling]:
@@ -34,7 +34,8 @@ def tilings(problem: Problem) -> list[attention.Tiling]:
         program = Program("sm90/attend_slim.cu", attention.ARGUMENTS, 384, shared_bytes, defines)
         tiling = attention.Tiling(program, heads, KEYS, persistent=True)
         if num_heads <= heads:
-            return [*found, tiling._replace(lone_pace=PACE_OF_32_HEADS if heads == 32 else attention.MEMORY_BOUND_PACE)]
+            heavy = heads == 32 or layout.name == FP8_V4
+            return [*found, tiling._replace(lone_pace=ARITHMETIC_BOUND_PACE if heavy else attention.MEMORY_BOUND_PACE)]
         if num_heads <= heads * most_groups:
             found.append(tiling._replace(most_groups=most_groups))
     return found

@@ -5,6 +5,10 @@
 // An FP8 row is exact in bf16 only under power-of-two scales.
 #include "sm90/wide_loader.cuh"
 
+// Whether the follower is let go on a tile only after the next one's logits, so that it works during their softmax.
+// That frees its side too late for bf16 rows, which cannot wait in registers.
+constexpr bool DEFERS = FP8;
+
 using Sums = float[32][4];
 
 INLINE int quad_in_group() { return threadIdx.x % 128 / 4; }
@@ -16,11 +20,6 @@ INLINE void fetch_query(const Work& work, Shared& shared) {
   commit_copies();
 }
 
-INLINE void await_side(StageState& state, int side, u32 parity) {
-  state.filled[side].await(parity);
-  if (!FP8) publish_to_async();
-}
-
 INLINE void add_logits(float (&logits)[8][4], const Shared& shared, int stage, int first_panel, int panels) {
   const u64 query = panel_descriptor(shared.query), keys = panel_descriptor(shared.tiles[stage]);
 #pragma unroll
@@ -30,13 +29,14 @@ INLINE void add_logits(float (&logits)[8][4], const Shared& shared, int stage, i
   }
 }
 
-template <typename Weights>
-INLINE void add_values(Sums& sums, const Weights (&weights)[4], const u8* panels) {
+template <typename Weights, typename Meanwhile>
+INLINE void add_values(Sums& sums, const Weights (&weights)[4], const u8* panels, Meanwhile meanwhile) {
   const u64 values = panel_descriptor(panels);
   wgmma_begin(sums);
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     wgmma_columns(sums + i % 2 * 16, weights[i / 2], values + (i % 2 * 2 * PANEL_BYTES + i / 2 * 16 * 128) / 16);
+  meanwhile();
   wgmma_finish(sums);
 }
 
@@ -47,7 +47,8 @@ INLINE void store_side_as(const Work& work, const Sums& sums, Conclusion conclus
   float gains[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half)
-    gains[half] = work.conclude(sums, half, first_head + lane / 4 + 8 * half, 2 * side, conclusion.norms[half], conclusion.lse_log2[half]);
+    gains[half] = work.conclude(sums, half, first_head + lane / 4 + 8 * half, 2 * side, conclusion.norms[half],
+                                conclusion.lse_log2[half]);
   barrier_wait(OWN_BARRIER + side, 1);
   if (first_head >= work.heads) return;
 #pragma unroll
@@ -67,7 +68,8 @@ INLINE void store_side_as(const Work& work, const Sums& sums, Conclusion conclus
   for (int head = first_head; head < first_head + 16; head += 8, target += 8 * head_stride) {
     uint4 chunks[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) chunks[i] = *(const uint4*)(panels + lane / 8 * PANEL_BYTES + head * 128 + swizzled(i, lane % 8));
+    for (int i = 0; i < 8; ++i)
+      chunks[i] = *(const uint4*)(panels + lane / 8 * PANEL_BYTES + head * 128 + swizzled(i, lane % 8));
 #pragma unroll
     for (int i = 0; i < 8; ++i) store_if(head + i < work.heads, target + i * head_stride, chunks[i]);
   }
@@ -90,10 +92,9 @@ INLINE void run_leader(Work work, Shared& shared) {
     publish_to_async();
     barrier_wait(OWN_BARRIER + LEFT, 1);
 
-    // The follower is let go on a tile only after the next one's logits, so that it works during their softmax.
-    for (bool follower_waits = false;; follower_waits = true, cursor.advance()) {
+    for (bool follower_waits = false;; follower_waits = DEFERS, cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
-      await_side(state, LEFT, cursor.parity);
+      state.filled[LEFT].await(cursor.parity);
       const u64 valid = state.valid;
       const bool last = state.last;
       Handover handover = {{1, 1}, valid != 0, last};
@@ -102,7 +103,7 @@ INLINE void run_leader(Work work, Shared& shared) {
         wgmma_begin(logits);
         add_logits(logits, shared, cursor.stage, 0, SIDE_PANELS);
         add_logits(logits, shared, cursor.stage, 2 * SIDE_PANELS, PANELS - 2 * SIDE_PANELS);
-        await_side(state, RIGHT, cursor.parity);
+        state.filled[RIGHT].await(cursor.parity);
         wgmma_fence();
         add_logits(logits, shared, cursor.stage, SIDE_PANELS, SIDE_PANELS);
         if (follower_waits) barrier_arrive(WEIGHTS_READY, 2);
@@ -120,17 +121,19 @@ INLINE void run_leader(Work work, Shared& shared) {
         barrier_wait(WEIGHTS_TAKEN, 2);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          store_fragments(shared.weights + swizzled(thread / 32 * 16 + thread % 16, 2 * i + thread / 16 % 2), weights[i]);
+          store_fragments(shared.weights + swizzled(thread / 32 * 16 + thread % 16, 2 * i + thread / 16 % 2),
+                          weights[i]);
         if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
-        publish_to_async();
-        if (last) barrier_arrive(WEIGHTS_READY, 2);
-        add_values(sums, weights, shared.tiles[cursor.stage][0]);
+        if (last || !DEFERS) publish_to_async(), barrier_arrive(WEIGHTS_READY, 2);
+        add_values(sums, weights, shared.tiles[cursor.stage][0], [] {
+          if (DEFERS) publish_to_async();
+        });
       } else {
         if (follower_waits) barrier_arrive(WEIGHTS_READY, 2);
         state.filled[RIGHT].await(cursor.parity);
         barrier_wait(WEIGHTS_TAKEN, 2);
         if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
-        if (last) barrier_arrive(WEIGHTS_READY, 2);
+        if (last || !DEFERS) barrier_arrive(WEIGHTS_READY, 2);
       }
       if (last) break;
       state.emptied[LEFT].arrive();
@@ -160,12 +163,12 @@ INLINE void run_follower(Work work, Shared& shared) {
     for (;; cursor.advance()) {
       barrier_wait(WEIGHTS_READY, 2);
       const Handover handover = shared.handovers[quad_in_group()];
-      if (handover.has_keys) {
+      if (__any_sync(ALL_LANES, handover.has_keys)) {
         rescale(sums, handover.factors[0], handover.factors[1]);
         const u64 panel = panel_descriptor(shared.weights), weights[4] = {panel, panel + 2, panel + 4, panel + 6};
-        add_values(sums, weights, shared.tiles[cursor.stage][SIDE_PANELS]);
+        add_values(sums, weights, shared.tiles[cursor.stage][SIDE_PANELS], [] {});
       }
-      if (handover.last) break;
+      if (__any_sync(ALL_LANES, handover.last)) break;  // the vote shows the compiler that all lanes agree
       barrier_arrive(WEIGHTS_TAKEN, 2);
       shared.states[cursor.stage].emptied[RIGHT].arrive();
     }

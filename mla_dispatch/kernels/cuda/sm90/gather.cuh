@@ -1,4 +1,5 @@
 // What attend_slim.cu and attend_wide.cu share to bring slots, rows and queries in. A warpgroup does each together.
+// The build also defines STAGES.
 #pragma once
 #include "common/rows.cuh"
 #include "sm90/wgmma.cuh"
@@ -6,6 +7,66 @@
 constexpr int KEYS = 64, WARPS = 4;
 
 INLINE int warp_in_group() { return threadIdx.x / 32 % WARPS; }
+
+// True in one lane of a warp whose lanes all call it.
+INLINE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+__device__ const uint4 zero_row[CHUNKS] = {};
+
+// A barrier in shared memory. Each phase ends when its arrivals, and the bytes that they announced, are in.
+struct Mbarrier {
+  u64 state;
+
+  INLINE void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  // One arrival for the whole warp, which is about to copy this many rows.
+  INLINE void arrive(int rows = 0) {
+    __syncwarp();
+    if (is_elected())
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                   "r"(rows * USED_BYTES)
+                   : "memory");
+  }
+
+  // As `arrive`, for a warp whose threads have started copies of their own. The phase also waits for those.
+  INLINE void arrive_with_copies(int rows = 0) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    arrive(rows);
+  }
+
+  INLINE void await(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// A place in a ring of STAGES tiles.
+struct RingCursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Has the copy engine bring a row. A slot outside the cache gives zeros.
+INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
+  const void* row = pool.holds(slot) ? (const void*)pool.row(slot) : zero_row;
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(target)),
+               "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
+               : "memory");
+}
 
 // For code that seldom runs. The compiler would otherwise work its addresses out once, and spill them.
 INLINE int thread_in_group_anew() {

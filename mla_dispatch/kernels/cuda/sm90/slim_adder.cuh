@@ -91,12 +91,15 @@ INLINE float largest_sum(const Sums& sums, int lane) {
   return own;
 }
 
+// Also gives the share's last stage back.
 template <bool IS_PART>
-INLINE void store(const Work& work, const Sums& sums, const StageState& state, float sink) {
+INLINE void store(const Work& work, const Sums& sums, StageState& state, float sink) {
   const int thread = thread_in_group_anew(), lane = thread % 32, own_head = concluded_head(lane);
   const float4 x = state.totals[own_head];
   float lse_log2;
-  const float norm = finish_softmax(state.tops[own_head], x.x + x.y + x.z + x.w, sink, lse_log2) * (FP8 ? 1 / WEIGHT_GAIN : 1);
+  const float norm =
+      finish_softmax(state.tops[own_head], x.x + x.y + x.z + x.w, sink, lse_log2) * (FP8 ? 1 / WEIGHT_GAIN : 1);
+  state.emptied.arrive();
   const F16Range range = {IS_PART ? largest_sum(sums, lane) : 0};
   const float own_gain = IS_PART ? range.gain() : norm;
 
@@ -111,7 +114,8 @@ INLINE void store(const Work& work, const Sums& sums, const StageState& state, f
     for (int m = 0; m < 8; ++m) {
       u32 pair = pack_output<IS_PART>(sums[m][i / 2][i % 2] * gain, sums[m][i / 2][i % 2 + 2] * gain);
       // Two lanes trade a column each, so that both hold adjacent ones.
-      if (!FP8 || (V4 && m >= 4)) pair = __byte_perm(pair, __shfl_xor_sync(ALL_LANES, pair, 4), !holds_bf16(m) ? 0x3210 : odd ? 0x3276 : 0x5410);
+      if (!FP8 || (V4 && m >= 4))
+        pair = __byte_perm(pair, __shfl_xor_sync(ALL_LANES, pair, 4), !holds_bf16(m) ? 0x3210 : odd ? 0x3276 : 0x5410);
       u32* const target = first + (head * head_stride + (holds_bf16(m) ? lane / 8 + 4 * odd : lane / 4));
       store_if(head < work.heads, target + 8 * m, pair);
     }
@@ -137,8 +141,9 @@ INLINE void run_adder(Work work, Shared& shared) {
         add_values(sums, shared, cursor.stage);
       }
       last = state.last;
-      if (last) work.is_part() ? store<true>(work, sums, state, sink) : store<false>(work, sums, state, sink);
-      state.emptied.arrive();
+      if (!last) state.emptied.arrive();
+      else if (work.is_part()) store<true>(work, sums, state, sink);
+      else store<false>(work, sums, state, sink);
     }
   } while (work.advance());
 }

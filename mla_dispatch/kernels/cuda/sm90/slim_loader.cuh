@@ -105,7 +105,8 @@ INLINE void run_loader(Work work, Shared& shared) {
       if (in_group == 0) slots = next;
       const Pool pool = work.pool(tile);
       const int2 held = slots.pop();
-      const bool trims = !trimmed && shared.trimmer.trim(work, tile, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
+      const bool trims =
+          !trimmed && shared.trimmer.trim(work, tile, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
       trimmed |= trims;
       if (FP8) fetch_fp8_tile(pool, shared, cursor, held, tile + 1 == work.tiles);
       else fetch_bf16_tile(pool, shared, cursor, held, tile + 1 == work.tiles);

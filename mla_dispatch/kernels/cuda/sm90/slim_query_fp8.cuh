@@ -168,7 +168,8 @@ INLINE void read_scales(float (&scales)[SCALE_TILES], const u8* row) {
   if constexpr (V4) {
     const uint2 footer = *(const uint2*)(row + USED_BYTES);
 #pragma unroll
-    for (int t = 0; t < SCALE_TILES; ++t) scales[t] = power_of_two(__byte_perm(t < 4 ? footer.x : footer.y, 0, 0x4440 + t % 4));
+    for (int t = 0; t < SCALE_TILES; ++t)
+      scales[t] = power_of_two(__byte_perm(t < 4 ? footer.x : footer.y, 0, 0x4440 + t % 4));
   } else {
     *(float4*)scales = *(const float4*)(row + LATENT);
   }

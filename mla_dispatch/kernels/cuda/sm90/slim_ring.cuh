@@ -4,7 +4,7 @@
 
 constexpr int HEADS = BLOCK_HEADS;
 constexpr int SCALE_TILES = V4 ? 7 : FP8 ? 4 : 1;  // a bf16 row counts as one, whose scale is not used
-constexpr int WEIGHT_PANELS = SCALE_TILES + V4;  // V4's RoPE columns have their own, in bf16
+constexpr int WEIGHT_PANELS = SCALE_TILES + V4;    // V4's RoPE columns have their own, in bf16
 constexpr int OCTETS = HEADS / 8;
 constexpr int HELD = HEADS / 4;          // heads a lane holds: two of each eight
 constexpr int HEAD_PANEL = HEADS * 128;  // bytes: 64 columns of each head, swizzled
@@ -27,7 +27,7 @@ struct StageState {
   u64 valid;             // bit k: key k is in the cache
   float4 totals[HEADS];  // by warp. This and `tops` come with a share's last tile
   float tops[HEADS];
-  int last;  // whether the tile is its share's last
+  int last;     // whether the tile is its share's last
   int rescale;  // whether what was summed before must be multiplied by `factors`
   float factors[HEADS];
 };

@@ -29,7 +29,8 @@ struct Scorer {
     }
   }
 
-  INLINE void store_weights(u8 (&panels)[WEIGHT_PANELS][HEAD_PANEL], const Logits& weights, const Scales& scales, const float (&shrinks)[2]) const {
+  INLINE void store_weights(u8 (&panels)[WEIGHT_PANELS][HEAD_PANEL], const Logits& weights, const Scales& scales,
+                            const float (&shrinks)[2]) const {
     const int lane = threadIdx.x % 32, chunk = 2 * warp_in_group() + lane / 8 % 2;
     if constexpr (FP8) {
 #pragma unroll
@@ -39,7 +40,8 @@ struct Scorer {
 #pragma unroll
         for (int b = 0; b < 4; ++b) {
           const int tile = first_tile + b / 2;
-          const float scale = (tile < SCALE_TILES ? scales[b % 2][tile % SCALE_TILES] : 1) * (shrinks[b % 2] * WEIGHT_GAIN);
+          const float scale =
+              (tile < SCALE_TILES ? scales[b % 2][tile % SCALE_TILES] : 1) * (shrinks[b % 2] * WEIGHT_GAIN);
           const float low = weights[b % 2][2 * octet] * scale, high = weights[b % 2][2 * octet + 1] * scale;
           blocks[b] = tile < SCALE_TILES ? pack_f16(low, high) : pack_bf16(low, high);
         }
@@ -81,7 +83,8 @@ struct Scorer {
     if (threadIdx.x == 0) state.rescale = passed;
 
 #pragma unroll
-    for (int i = 0; i < 2 * HELD; ++i) logits[i % 2][i / 2] = softmax[i / 2].weigh(logits[i % 2][i / 2], 1, shrinks[i % 2]);
+    for (int i = 0; i < 2 * HELD; ++i)
+      logits[i % 2][i / 2] = softmax[i / 2].weigh(logits[i % 2][i / 2], 1, shrinks[i % 2]);
     store_weights(shared.weights[stage], logits, scales, shrinks);
   }
 

@@ -19,18 +19,23 @@ INLINE u64 panel_descriptor(const void* panel) {
 }
 
 #define FRAGMENT(d, i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
-#define FRAGMENTS(d) \
+#define FRAGMENTS(d)                                                                                              \
   FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3), FRAGMENT(d, 4), FRAGMENT(d, 5), FRAGMENT(d, 6), \
       FRAGMENT(d, 7)
-#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
- "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_64 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
- ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_32                                                           \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                         \
+  FIRST_32                                                                               \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // d += a @ b^T
 INLINE void wgmma_rows(float (&d)[8][4], u64 a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-               : FRAGMENTS(d) : "l"(a), "l"(b) : "memory");
+               : FRAGMENTS(d)
+               : "l"(a), "l"(b)
+               : "memory");
 }
 
 #define WGMMA_COLUMNS "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, "
@@ -49,14 +54,15 @@ INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
 }
 
 // d += a @ b^T, with `a` in registers and a panel of 32 rows
-#define DEFINE_WGMMA_SLIM(name, type)                                                        \
-  INLINE void name(float(&d)[4][4], const u32(&a)[4], u64 b) {                               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type " "             \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "  \
-                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                    \
-                 : FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3)            \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)                        \
-                 : "memory");                                                                \
+#define DEFINE_WGMMA_SLIM(name, type)                                                       \
+  INLINE void name(float (&d)[4][4], const u32(&a)[4], u64 b) {                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                \
+                 " "                                                                        \
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, " \
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                   \
+                 : FRAGMENT(d, 0), FRAGMENT(d, 1), FRAGMENT(d, 2), FRAGMENT(d, 3)           \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)                       \
+                 : "memory");                                                               \
   }
 DEFINE_WGMMA_SLIM(wgmma_slim_f16, "f16")
 DEFINE_WGMMA_SLIM(wgmma_slim_bf16, "bf16")

@@ -151,15 +151,26 @@ struct Rows {
       if (ROPE && SIDE == LEFT)
         copy_to_panels<64>(tile + (PANELS - 1) * PANEL_BYTES, key, rows[pass] + ROPE_OFFSET, held[pass]);
     }
+    commit_copies();
+    wait_for_copies<0>();
+    publish_to_async();
   }
 };
 
 #endif
 
+// Two threads ask L2 for a row's lines.
+INLINE void prefetch_row(const Pool& pool, int slot) {
+#pragma unroll
+  for (int i = 0; i < 3; ++i) prefetch(pool.row(slot) + min(128 * (threadIdx.x % 128 / KEYS * 3 + i), USED_BYTES - 16));
+}
+
 template <int SIDE>
 INLINE void run_loader(const Work& work, Shared& shared) {
   TileWalk walk(work);
   RingCursor cursor;
+  // The side that has time to spare asks for rows two tiles ahead. In a large batch, such as a prompt, L2 has them.
+  const bool prefetches = FP8 && !V4 && SIDE == RIGHT && work.args.shares <= 4 * gridDim.x;
   for (bool more = true; more; cursor.advance()) {
     const Pool pool = walk.work.pool(walk.tile);
     const u64 valid = pool.held_keys(walk.low, walk.high);
@@ -167,12 +178,14 @@ INLINE void run_loader(const Work& work, Shared& shared) {
     const int last = walk.tile + 1 == walk.work.tiles;
     Rows<SIDE> rows;
     rows.load(pool, walk);
+    const Pool later_pool = walk.work.pool(walk.tile + 2);
+    const int later = prefetches ? walk.work.slot(walk.tile + 2, threadIdx.x % KEYS) : -1;
     more = walk.advance();
     StageState& state = shared.states[cursor.stage];
     state.emptied[SIDE].await(cursor.parity ^ 1);
     if (SIDE == LEFT && threadIdx.x % 128 == 0) state.valid = valid, state.last = last;
     if (valid) rows.fill(shared.tiles[cursor.stage][0]);
-    if (FP8) state.filled[SIDE].arrive();
-    else state.filled[SIDE].arrive_with_copies();
+    state.filled[SIDE].arrive();
+    if (prefetches && later_pool.holds(later)) prefetch_row(later_pool, later);
   }
 }
