@@ -90,6 +90,7 @@ class Problem(PlanOptions):
         if rules and self.shard and self.shard.kind == "context":
             raise ConfigError(f"shard='context' does not serve a model with {', '.join(rules)}; use shard='indexer'")
         _ = self.kv_layout, self.index_layout  # each refuses widths that it cannot hold
+        _ = self.tokens_per_row  # torch.compile reads it, and cannot trace its first use
 
     @cached_property
     def kv_layout(self) -> KVLayout:

@@ -1,5 +1,7 @@
 """Whole steps at the sizes of real models, pools and contexts."""
 
+import gc
+
 import pytest
 import torch
 
@@ -74,6 +76,7 @@ def test_long_prefill_selects_within_512_mib(rule, shape):
     tokens, context = 8192, 300_000
     scene = data.requests(shape, [context], [tokens], spare_columns=0)
     q, weights = data.index_queries(shape, tokens)
+    gc.collect()  # or an earlier test's plan may be freed meanwhile
     start = torch.cuda.memory_allocated()
     plan = plan_with(rule, shape, max_tokens=tokens, max_context=context, score_bytes=128 * MIB)
     held = torch.cuda.memory_allocated() - start

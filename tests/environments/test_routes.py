@@ -38,6 +38,10 @@ def vendor_for(decision, route):
     return next((band.candidate.module for band in decision.routes[route] if band.rule.backend in VENDORS), None)
 
 
+def able_vendor(decision, route):
+    return next((entry.module for entry in decision.candidates[route] if entry.rule.backend in VENDORS), None)
+
+
 def rejection(decision, rule):
     return next(entry for entry in decision.rejected if entry.rule == rule)
 
@@ -72,7 +76,8 @@ VLLM_GEMM, VLLM_MLA = "vllm.third_party.deep_gemm", "vllm.third_party.flashmla.f
 )
 def test_the_vendor_that_runs(sm, name, fp8_scores, fp4_scores, fp8_attend, bf16_attend):
     fp8, fp4 = decide(name, sm, "fp8"), decide(name, sm, index_cache_dtype="fp4")
-    assert vendor_for(fp8, "scores.ragged") == fp8_scores
+    assert able_vendor(fp8, "scores.ragged") == fp8_scores
+    assert vendor_for(fp8, "scores.ragged") == (None if sm in HOPPER else fp8_scores)  # ours come first there
     assert vendor_for(fp8, "attend") == fp8_attend
     assert vendor_for(decide(name, sm, "bf16"), "attend") == bf16_attend
     assert vendor_for(fp4, "scores") == fp4_scores
@@ -118,7 +123,7 @@ def test_shapes_that_flashinfer_cannot_take_are_routed_on(options):
 def test_a_known_bad_build_is_passed_over_only_under_the_torch_that_breaks_it():
     found = rejection(decide("flashinfer-0.6.14", 90, torch="2.11.0+cu130"), "deepgemm-sm90")
     assert "known-bad" in found.reason
-    assert vendor_for(decide("flashinfer-0.6.14", 90, torch="2.13.0"), "scores.ragged") == "deep_gemm"
+    assert able_vendor(decide("flashinfer-0.6.14", 90, torch="2.13.0"), "scores.ragged") == "deep_gemm"
 
 
 @pytest.mark.parametrize("nvcc", [None, "11.8"])

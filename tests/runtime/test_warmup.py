@@ -10,6 +10,7 @@ import torch
 import mla_dispatch as md
 from mla_dispatch.facts import OPS
 from mla_dispatch.matrix.names import VENDORS
+from mla_dispatch.ops.glue import Glue
 from mla_dispatch.runtime import executor
 from tests.conformance import data
 from tests.conformance.rules import BASE, Shape
@@ -52,6 +53,7 @@ def test_warmup_reaches_every_kind_of_call_and_no_real_cache(monkeypatch):
     plan, shape = make_plan(max_tokens=20, backends=dict.fromkeys(OPS, "triton")), Shape(strided=True)
     cache = data.poisoned_cache(plan, shape, 3)
     monkeypatch.setattr(executor, "bind", recorder)
+    monkeypatch.setattr(executor, "glue_for", lambda *_: Glue())
     for traits, bound in plan._executors.items():
         plan._executors[traits] = executor.Executor(bound.decision, plan.device, plan._workspace, 1 << 20)
     plan.warmup(max_next_n=3)

@@ -9,6 +9,7 @@ import triton.language as tl
 from mla_dispatch.formats import index, scaling
 
 FIRST_SM_WITH_E4M3 = tl.constexpr(89)
+FIRST_SM_WITH_FP16_TO_BF16 = tl.constexpr(90)
 E4M3_MAX = tl.constexpr(scaling.E4M3_MAX)
 INDEX_MIN_AMAX = tl.constexpr(index.INDEX_MIN_AMAX)
 FP4_GROUP = tl.constexpr(index.FP4_GROUP)
@@ -122,8 +123,8 @@ def bf16_operand(values: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """What `tl.dot` takes for a bf16 product."""
     if SM == 0:
         result = values.to(tl.float32)
-    elif values.dtype == tl.float16:
-        result = values.to(tl.float32).to(tl.bfloat16)
+    elif values.dtype == tl.float16 or (SM < FIRST_SM_WITH_FP16_TO_BF16 and values.dtype == tl.float8e4nv):
+        result = values.to(tl.float16).to(tl.float32).to(tl.bfloat16)
     else:
         result = values.to(tl.bfloat16)
     return result

@@ -197,6 +197,7 @@ def score_program(problem: Problem, gpu: Gpu | None, next_n: int, quantize: bool
         scores,
         signature(problem, quantize) + "tokens:i32",
         warps=tile.warps,
+        overlaps=False,  # launched early, it has given NaN rows now and then, although it waits before any load
         HEADS=problem.spec.index_heads,
         DIM=problem.spec.index_dim,
         PAGE_SIZE=problem.index_layout.page_size,
