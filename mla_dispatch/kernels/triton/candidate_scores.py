@@ -71,7 +71,6 @@ def candidate_program(problem: Problem, tile: Tile, quantize: bool) -> Program:
         candidate_scores,
         signature(problem, quantize) + "candidates:*i32 blocks:i32 heads:i32",
         warps=tile.warps,
-        overlaps=False,  # as the scores kernel, whose product it shares
         DIM=problem.spec.index_dim,
         PAGE_SIZE=problem.index_layout.page_size,
         QUANTIZE=quantize,

@@ -45,23 +45,14 @@ class Program:
     constants: tuple[tuple[str, Any], ...] = ()
     warps: int = 4
     registers: int | None = None
-    overlaps: bool = True  # whether it may be launched while the kernel before it still runs
 
     @property
     def name(self) -> str:
         return "-".join([self.kernel.__name__, *(f"{name.lower()}={value}" for name, value in self.constants)])
 
 
-def program(
-    kernel: Any,
-    signature: str,
-    *,
-    warps: int = 4,
-    registers: int | None = None,
-    overlaps: bool = True,
-    **constants: Any,
-) -> Program:
-    return Program(kernel, signature, tuple(constants.items()), warps, registers, overlaps)
+def program(kernel: Any, signature: str, *, warps: int = 4, registers: int | None = None, **constants: Any) -> Program:
+    return Program(kernel, signature, tuple(constants.items()), warps, registers)
 
 
 def compile_program(program: Program, sm: int) -> Any:
@@ -85,7 +76,7 @@ def compile_program(program: Program, sm: int) -> Any:
     options = {
         "num_warps": program.warps,
         "maxnreg": program.registers,
-        "launch_pdl": program.overlaps and sm >= FIRST_SM_WITH_OVERLAP,
+        "launch_pdl": sm >= FIRST_SM_WITH_OVERLAP,
         "enable_fp_fusion": True,  # Triton's default is about to change
     }
     return triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)

@@ -158,6 +158,8 @@ def scores(
                 cached = tl.broadcast_to(page, [KEYS]).to(tl.uint32) < num_pages.to(tl.uint32)
                 keys, key_scales = load_keys(index + page.to(tl.int64) * index_stride, offsets, cached, DIM, PAGE_SIZE)
                 products = head_scores(keys, queries, gains, SM)
+                if HEADS % BLOCK_HEADS:  # ptxas may leave a constant padding query undefined, and no gain cancels a NaN
+                    products = tl.where((head < HEADS)[None, :], products, 0.0)
                 sums = tl.sum(tl.reshape(products, [KEYS, GROUP, BLOCK_HEADS]), 2)
                 result = tl.where(cached[:, None], sums * key_scales[:, None], -INFINITY)
                 targets = rows_out[None, :] + positions[:, None]
@@ -197,7 +199,6 @@ def score_program(problem: Problem, gpu: Gpu | None, next_n: int, quantize: bool
         scores,
         signature(problem, quantize) + "tokens:i32",
         warps=tile.warps,
-        overlaps=False,  # launched early, it has given NaN rows now and then, although it waits before any load
         HEADS=problem.spec.index_heads,
         DIM=problem.spec.index_dim,
         PAGE_SIZE=problem.index_layout.page_size,
