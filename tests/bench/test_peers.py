@@ -55,6 +55,12 @@ def decode(
     return reference.attend(*given, value_dim=value_dim, sink=attn_sink, window=second)[0][:, None], None
 
 
+def paged_attention(*, q, k, v, q_v, block_table, cu_seqlens_q, seqused_k, softmax_scale, **_):
+    assert cu_seqlens_q.tolist() == list(range(len(q) + 1))
+    assert torch.equal(block_table >= 0, torch.arange(TOPK) < seqused_k[:, None])
+    return reference.attend(torch.cat([v, k], -1)[:, 0], torch.cat([q_v, q], -1), block_table, softmax_scale)[0]
+
+
 VENDOR = SimpleNamespace(
     get_num_sms=lambda: 1,
     get_paged_mqa_logits_metadata=lambda lengths, page_size, sms: None,
@@ -70,6 +76,7 @@ VENDOR = SimpleNamespace(
     topk_page_transform=lambda scores, topk, *, page_table, page_size, end: slots(scores, end, page_table, page_size),
     get_mla_metadata=lambda: (None, None),
     flash_mla_with_kvcache=decode,
+    flash_attn_varlen_func=paged_attention,
     flash_mla_sparse_fwd=lambda q, rows, indices, scale: reference.attend(rows, q, indices[:, 0], scale),
     sparse_mla_prefill=lambda q, rows, indices, scale, *, topk_length: reference.attend(rows, q, indices[:, 0], scale)[
         0
@@ -84,7 +91,7 @@ def _installed(monkeypatch):
 
 
 def peers_of(suite, shape, skip=()):
-    geometry, cache_format = (V4, "fp8_v4") if suite.startswith("v4") else ({}, "fp8_ds_mla")
+    geometry, cache_format = (V4, "fp8_v4") if suite.startswith("v4") else ({}, shape.get("cache", "fp8_ds_mla"))
     cell, problem = Cell(suite=suite, shape=shape), Problem(md.ModelSpec(4, 4, TOPK, 0.1, **geometry), cache_format)
     work = WORKLOADS[cell.op](cell, problem, Pools(torch.device("cpu"), small=True))
     return work, list(Peers(report().environment, (), Settings(skip=skip).skips).of(work))
@@ -105,6 +112,8 @@ PROMPT = {"tokens": 70, "context": 100, "width": 512}
         ("drafts", {"requests": 2, "next_n": 4, "shared": 80}, ["flashmla"]),
         ("prefill", {"op": "select", **PROMPT}, ["vendors:sglang", "vendors:deepselect"]),
         ("prefill", {"op": "attend", **PROMPT}, ["flashmla", "flashmla-bf16", "sglang-triton"]),
+        ("prefill", {"op": "attend", "cache": "bf16", **PROMPT}, ["flashmla", "sglang-triton", "vllm-fa3"]),
+        ("attend", {"cache": "bf16", "tokens": 2}, ["flashmla", "vllm-fa3"]),
     ],
 )
 def test_each_peer_is_given_the_cells_work(suite, shape, names):

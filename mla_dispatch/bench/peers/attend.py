@@ -15,6 +15,7 @@ from mla_dispatch.facts import BF16, FP8_DS_MLA
 FLASHMLA_HEADS = 64
 FA3_WORKSPACE_BYTES = 128 << 20
 FLASHINFER_SM90 = {"heads": 8, "topk": 2048, "tokens": 64}  # all that its kernel takes
+VLLM_FA3 = ".vllm_flash_attn"
 SGLANG_PREFILL = ".dsa.triton_sparse_mla_prefill"
 SGLANG_PREFILL_HEADS = 32  # the most; it holds every head in one tile
 
@@ -33,10 +34,14 @@ def attenders(libraries: Libraries, work: Attend) -> Iterator[Part]:
             yield part("flashmla" if cache_format == BF16 else "flashmla-bf16", partial(_in_bf16, _flashmla_prefill))
     if work.ragged and spec.num_heads <= SGLANG_PREFILL_HEADS and libraries.has("sglang", SGLANG_PREFILL):
         yield part("sglang-triton", partial(_in_bf16, _sglang_prefill))
-    if libraries.sm != HOPPER or work.ragged or not libraries.has("flashinfer"):
+    if libraries.sm != HOPPER:
+        return
+    if cache_format == BF16 and libraries.has("vllm", VLLM_FA3):
+        yield part("vllm-fa3", _vllm_fa3)
+    if work.ragged or not libraries.has("flashinfer"):
         return
     if cache_format == BF16 and work.cell.op == "attend":
-        yield part("flashinfer-fa3", _fa3)
+        yield part("flashinfer-fa3", _flashinfer_fa3)
     heads, topk, tokens = FLASHINFER_SM90.values()
     fits = (cache_format, spec.num_heads, spec.topk) == (FP8_DS_MLA, heads, topk) and work.tokens <= tokens
     if fits and libraries.has("flashinfer", ".mla._sparse_mla_sm90"):
@@ -101,7 +106,30 @@ def _flashinfer_sm90(libraries: Libraries, work: Attend) -> BareKernel:
     return attend
 
 
-def _fa3(libraries: Libraries, work: Attend) -> BareKernel:
+def _vllm_fa3(libraries: Libraries, work: Attend) -> BareKernel:
+    """FlashAttention 3. Each token is a request, and its slots are a table of one-token pages."""
+    spec, widths = work.spec, [work.spec.kv_lora_rank, work.spec.rope_dim]
+    forward = partial(
+        libraries.load("vllm", VLLM_FA3).flash_attn_varlen_func,
+        max_seqlen_q=1,
+        cu_seqlens_q=work.integers(list(range(work.tokens + 1))),
+        max_seqlen_k=spec.topk,
+        seqused_k=(work.slots[0] >= 0).sum(1, dtype=torch.int32),
+        softmax_scale=spec.softmax_scale,
+        causal=True,
+        fa_version=3,
+    )
+    rows = [kv.flatten(0, 1)[:, None, None].split(widths, -1) for kv in work.kv]
+    queries = [q.split(widths, -1) for q in work.q]
+
+    def attend(number: int, slots: Tensor) -> Tensor:
+        (latent, rope), (q_latent, q_rope) = rows[number], queries[number]
+        return forward(q=q_rope, k=rope, v=latent, q_v=q_latent, block_table=slots)
+
+    return attend
+
+
+def _flashinfer_fa3(libraries: Libraries, work: Attend) -> BareKernel:
     """Dense MLA over pages of one token. Its plan holds the slots, so each input set gets a wrapper."""
     spec, widths = work.spec, [work.spec.kv_lora_rank, work.spec.rope_dim]
     wrapper_type = libraries.load("flashinfer", ".mla").BatchMLAPagedAttentionWrapper

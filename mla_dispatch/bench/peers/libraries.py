@@ -35,7 +35,7 @@ class Libraries:
         }
         if self.sm not in FLASHMLA_SMS:
             self._modules.pop("flashmla", None)
-        self._modules["sglang"] = "sglang.kernels.ops.attention"
+        self._modules |= {"sglang": "sglang.kernels.ops.attention", "vllm": "vllm"}
 
     def has(self, backend: str, submodule: str = "") -> bool:
         """Imports nothing."""
