@@ -1,6 +1,6 @@
 """`select`: `scores`, then `top_k`, on as many tokens at a time as the plan's buffer holds."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from mla_dispatch.arithmetic import round_up
 from mla_dispatch.errors import InputError
 from mla_dispatch.inputs.arguments import expect
-from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.ops.picker import Picker, Picks
 from mla_dispatch.ops.scores import ROW_ALIGNMENT, Scores, ScoresArgs, width_of
 from mla_dispatch.ops.tensors import INT32, Result, deliver, dense, is_dense, target
@@ -57,7 +56,7 @@ def arguments(
 
 
 class Selector:
-    """`shortcuts` says, for a batch, which features its scores kernel or its top-k has."""
+    """`shortcuts` says, for each kind of batch, which features its scores kernel or its top-k has."""
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class Selector:
         score_bytes: int,
         scores: Scores,
         pick: Picker,
-        shortcuts: Callable[[Batch], Collection[str]],
+        shortcuts: Mapping[str, Collection[str]],
     ) -> None:
         self._shortcuts = shortcuts
         self._problem, self._workspace, self._scores, self._pick = problem, workspace, scores, pick
@@ -90,7 +89,7 @@ class Selector:
             width = self._problem.candidate_columns
         rows = self.rows_per_piece(width)
         plain = scoring.candidates is None and picks.blocks is None and picks.keys is None
-        shortcuts = self._shortcuts(batch) if plain else ()
+        shortcuts = self._shortcuts[batch.kind] if plain else ()
         if "short_rows" in shortcuts:
             scoring.least_keys = self._problem.picking.count + 1
         with self._workspace:

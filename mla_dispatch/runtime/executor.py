@@ -82,13 +82,13 @@ class Executor:
         self.glue = glue_for(device, may_use_triton(decision))
         self._bound: dict[tuple[str, Problem], Kernel] = {}
         self._write, self._attend = self._route("write"), self._route("attend")
-        self._scorers = {
-            ROUTES[route][1]: self._route(route) for route in decision.routes if ROUTES[route][0] == "scores"
-        }
-        if self._scorers:
-            gives_positions = all("positions" in band.rule.features for band in decision.routes["top_k"])
-            self._picker = Picker(self.problem, device, self.glue, self._top_k_for, gives_positions)
-            self.selector = Selector(self.problem, workspace, score_bytes, self._score, self._picker, self._shortcuts())
+        scoring = {ROUTES[route][1]: route for route in decision.routes if ROUTES[route][0] == "scores"}
+        self._scorers = {kind: self._route(route) for kind, route in scoring.items()}
+        if scoring:
+            picking = self._features_of("top_k")
+            shortcuts = {kind: self._features_of(route) | picking for kind, route in scoring.items()}
+            self._picker = Picker(self.problem, device, self.glue, self._top_k_for, "positions" in picking)
+            self.selector = Selector(self.problem, workspace, score_bytes, self._score, self._picker, shortcuts)
 
     def mapped(self, batch: Batch) -> Batch:
         """`batch`, with a token map for the query lengths that the device holds now."""
@@ -156,15 +156,9 @@ class Executor:
         kind = args.batch.kind if args.candidates is None else "candidates"
         return self._scorers[kind](args.batch.num_tokens)(args)
 
-    def _shortcuts(self) -> Callable[[Batch], frozenset[str]]:
-        """Those that hold at any number of tokens."""
-
-        def shared_by(route: str) -> frozenset[str]:
-            return frozenset.intersection(*(frozenset(band.rule.features) for band in self.decision.routes[route]))
-
-        routes = [route for route in self.decision.routes if ROUTES[route][0] == "scores"]
-        by_kind = {ROUTES[route][1]: shared_by(route) | shared_by("top_k") for route in routes}
-        return lambda batch: by_kind[batch.kind]
+    def _features_of(self, route: str) -> frozenset[str]:
+        """Those that it has at any number of tokens."""
+        return frozenset.intersection(*(frozenset(band.rule.features) for band in self.decision.routes[route]))
 
     def _top_k_for(self, problem: Problem) -> TopK:
         by_tokens = self._route("top_k", problem)

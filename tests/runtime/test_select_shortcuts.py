@@ -34,7 +34,7 @@ def test_a_shortcut_is_taken_only_where_nothing_else_reads_the_scores(shortcuts,
         return args.out
 
     problem, workspace = example(topk=8, max_context=64), Workspace(torch.device("cpu"))
-    select = Selector(problem, workspace, two_rows, scores, lambda *_: None, lambda _: shortcuts)
+    select = Selector(problem, workspace, two_rows, scores, lambda *_: None, {"decode": shortcuts})
     ints = torch.zeros(tokens, 8, dtype=torch.int32)
     scoring = ScoresArgs(ints, ints, ints, Batch.decode(ints[:, :1], ints[:, 0]))
     select(SelectArgs(scoring, Picks(**{"slots": None} | dict.fromkeys(wanted.split(), ints))))

@@ -6,6 +6,8 @@ import inspect
 import torch
 import transformers
 
+from mla_dispatch.integrations.transformers import patch
+
 VOCABULARY = 96
 # For `errors`: a few bf16 roundings of 2^-9 in each layer, and e4m3 latents that are off by up to 2^-4.
 TOLERANCE = {"bf16": 0.01, "fp8": 0.1}
@@ -96,6 +98,11 @@ def build(family, device, dtype=torch.float32, **overrides):
         else:
             torch.nn.init.normal_(weight, mean=float("bias" not in name), std=0.1)
     return model.to(device, dtype).eval()
+
+
+def stock_and_patched(family, device, **options):
+    stock = build(family, device)
+    return stock, patch(copy.deepcopy(stock), "bf16", **options)
 
 
 def prompts(sequences, length, device, seed=0):

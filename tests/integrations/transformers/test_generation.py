@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -17,13 +18,10 @@ from tests.integrations.transformers.models import (
     errors,
     left_padded,
     prompts,
+    stock_and_patched,
 )
 
-
-def pair(family, device):
-    """Small pages, so that the cache grows several times."""
-    stock = build(family, device)
-    return stock, patch(copy.deepcopy(stock), "bf16", page_size=4)
+pair = partial(stock_and_patched, page_size=4)  # small, so that the cache grows several times
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """A hook on a patched model fires as in stock, or the call raises."""
 
-import copy
+from functools import partial
 
 import pytest
 import torch
@@ -16,12 +16,10 @@ from tests.integrations.transformers.models import (
     indexers,
     left_padded,
     prompts,
+    stock_and_patched,
 )
 
-
-def pair(family, device):
-    stock = build(family, device)
-    return stock, patch(copy.deepcopy(stock), "bf16", max_tokens=16)
+pair = partial(stock_and_patched, max_tokens=16)
 
 
 def visible(picks, mask):
