@@ -3,14 +3,12 @@
 import json
 import multiprocessing
 import os
-import sys
-from pathlib import Path
 
 import torch
 
 from tests.integrations.vllm import engine as vllm_engine
 from tests.integrations.vllm import models
-from tests.tools.test_compare_vllm import tool
+from tests.tools.test_comparison import tool
 
 LONGEST = 50
 OPTIONS = {
@@ -23,33 +21,26 @@ OPTIONS = {
 }
 
 
-def score(folder, side, options):
+def stand_in_for_the_cpu_build():
+    import vllm_side
     from vllm.model_executor.layers import utils
 
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_CI_ENV": "1"}
+    os.environ["VLLM_CPU_CI_ENV"] = "1"
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear)
-    sys.path.insert(0, str(Path(__file__).parents[3] / "tools"))
-    import vllm_side
-
     vllm_side.MIXED_PROMPTS = (17, 40, 50)
-    job = {"options": OPTIONS | options | {"model": str(folder)}, "random": True, "small": False, "longest": LONGEST}
-    (folder / "result.json").write_text(json.dumps(vllm_side.score(vllm_side.start(side, "score", job), LONGEST)))
 
 
-def run(folder, side, **options):
-    (folder / "config.json").write_text(json.dumps(models.V32 | {"first_k_dense_replace": 9, "intermediate_size": 64}))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([vllm_engine.__name__])
-    engine = context.Process(target=score, args=(folder, side, options), daemon=True)
-    engine.start()
-    engine.join(600)
-    assert engine.exitcode == 0
-    return json.loads((folder / "result.json").read_text())
-
-
-def test_preempted_requests_decode_what_a_prompt_would_score_and_a_wrong_selection_would_show(tmp_path):
-    tight, halved = run(tmp_path, "plugin", num_gpu_blocks_override=5), run(tmp_path, "control")
+def test_preempted_requests_decode_what_a_prompt_would_score_and_a_wrong_selection_would_show(tmp_path, monkeypatch):
+    model = models.V32 | {"first_k_dense_replace": 9, "intermediate_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    monkeypatch.setattr(tool.Side, "start_method", "forkserver")
+    multiprocessing.set_forkserver_preload([vllm_engine.__name__])
+    side, options = tool.Side({}, tmp_path / "log"), OPTIONS | {"num_gpu_blocks_override": 5}
+    side.run(stand_in_for_the_cpu_build)
+    side.start("vllm_side", tool.Job(True, False, str(tmp_path), "fp8", options, LONGEST, random=True, small=False))
+    tight = side.ask("score")
+    side.close()
     assert tight["preemptions"] > 0
-    wrong = tool.distance(tight["prompts"][str(LONGEST)], halved["prompts"][str(LONGEST)])
+    wrong = tool.distance(tight["prompts"][LONGEST], tight["control"][LONGEST])
     assert tool.distance(*tight["decoded"]) < 0.02 < wrong / 2

@@ -1,16 +1,16 @@
-"""The verdicts, from made-up scores. tests/integrations/vllm runs an engine's side."""
+"""The verdicts, from made-up scores. The engines' own tests run their sides."""
 
-import importlib.util
 import math
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import mla_dispatch as md
 
-spec = importlib.util.spec_from_file_location("compare_vllm", Path(__file__).parents[2] / "tools" / "compare_vllm.py")
-tool = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(tool)
+sys.path.append(str(Path(__file__).parents[2] / "tools"))  # where an engine's process finds it too
+tool = import_module("comparison")
 
 
 def side(short=0.0, long=0.0, decode=0.02):
@@ -30,13 +30,14 @@ def side(short=0.0, long=0.0, decode=0.02):
     ],
 )
 def test_the_plugin_must_be_within_the_noise_and_the_control_beyond_it(plugin, control, verdicts):
-    table, agreed = tool.judge({"stock": side(), "plugin": plugin, "eager": side(0, 0.05), "control": side(0, control)})
+    stock = side() | {"again": side(0, 0.05)["prompts"], "control": side(0, control)["prompts"]}
+    table, agreed = tool.judge(stock, plugin)
     assert list(table.columns[-1].cells) == verdicts
     assert agreed == (set(verdicts) == {"agrees"})
 
 
 def test_speeds_show_the_worst_cell_beside_the_mean():
-    times = {"stock": {"ms": {"decode a": 4, "decode b": 1}}, "plugin": {"ms": {"decode a": 1, "decode b": 2}}}
+    times = {"decode a": [4, 1], "decode b": [1, 2]}
     assert list(tool.speeds(times).columns[-1].cells) == ["4.00x", "0.50x", "1.41x, 0.50x"]
 
 
