@@ -9,6 +9,7 @@ from mla_dispatch.errors import InputError
 from mla_dispatch.problem import Problem
 
 Shape = Sequence[int | str]  # a string names a dimension of any size
+STRIDED = torch.strided
 
 
 def refuse(name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype], device: object) -> NoReturn:
@@ -16,6 +17,8 @@ def refuse(name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype]
     expected = f"{name} must be a tensor of shape [{', '.join(map(str, shape))}] and dtype {kinds} on {device}"
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{expected}, got {type(value).__name__}")
+    if value.layout != STRIDED:
+        raise InputError(f"{expected}, got one with the layout {value.layout}; make it dense")
     dtype = str(value.dtype).removeprefix("torch.")
     raise InputError(f"{expected}, got {list(value.shape)} {dtype} on {value.device}")
 
@@ -23,7 +26,13 @@ def refuse(name: str, value: object, shape: Shape, dtypes: Sequence[torch.dtype]
 def expect(
     name: str, value: object, shape: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> torch.Tensor:
-    if isinstance(value, torch.Tensor) and value.shape == shape and value.dtype in dtypes and value.device == device:
+    if (
+        isinstance(value, torch.Tensor)
+        and value.layout == STRIDED
+        and value.shape == shape
+        and value.dtype in dtypes
+        and value.device == device
+    ):
         return value
     refuse(name, value, shape, dtypes, device)
 
@@ -50,7 +59,7 @@ def expect_rows(
     name: str, value: object, row: tuple[int, ...], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> int:
     """As `expect`, with any number of tokens first. Returns that number."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.layout == STRIDED:
         shape = value.shape
         if shape and tuple(shape)[1:] == row and value.dtype in dtypes and value.device == device:
             return shape[0]

@@ -178,7 +178,7 @@ def expect_batch(problem: Problem, batch: Batch, device: torch.device, own_pages
 def _check_tables(block_table: torch.Tensor, seq_lens: torch.Tensor) -> int:
     if not isinstance(block_table, torch.Tensor) or block_table.dim() != 2 or block_table.dtype != torch.int32:
         refuse("block_table", block_table, ("requests", "pages"), INT32, "the plan's device")
-    requests = block_table.shape[0]
+    requests = expect("block_table", block_table, block_table.shape, INT32, block_table.device).shape[0]
     expect("seq_lens", seq_lens, (requests,), INT32, block_table.device)
     return requests
 

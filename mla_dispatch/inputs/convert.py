@@ -7,6 +7,7 @@ import torch
 from mla_dispatch.errors import InputError
 from mla_dispatch.formats.base import PADDED_ROPE_DIM
 from mla_dispatch.formats.fp8_ds_mla import LATENT_TILE, Fp8DsMla
+from mla_dispatch.inputs.arguments import expect, expect_out
 
 CONVERT_ROWS = 1 << 15  # bounds the fp32 temporaries
 
@@ -27,10 +28,7 @@ def to_fp8_ds_mla(
     shape = (*kv.shape[:-1], layout.row_bytes)
     if out is None:
         out = torch.empty(shape, dtype=torch.uint8, device=kv.device)
-    elif not isinstance(out, torch.Tensor):
-        raise InputError(f"out must be a tensor, got {type(out).__name__}")
-    elif (out.shape, out.dtype, out.device) != (shape, torch.uint8, kv.device):
-        raise InputError(f"out must be uint8 {list(shape)} on {kv.device}, got {out.dtype} {list(out.shape)}")
+    expect_out("out", out, shape, (torch.uint8,), kv.device)
     step = max(1, CONVERT_ROWS // max(1, kv.shape[1:-1].numel()))
     for first in range(0, len(kv), step):
         source, target = kv[first : first + step], out[first : first + step]
@@ -46,8 +44,9 @@ def to_fp8_ds_mla(
 def _source_layout(kv: torch.Tensor, scale: float | torch.Tensor | None, kv_lora_rank: int) -> Fp8DsMla:
     if not isinstance(kv, torch.Tensor) or kv.dtype not in (torch.bfloat16, torch.float8_e4m3fn, torch.uint8):
         raise InputError(f"kv must be a bfloat16 or float8_e4m3fn tensor, got {getattr(kv, 'dtype', type(kv))}")
-    if kv_lora_rank < 1 or kv_lora_rank % LATENT_TILE:
-        raise InputError(f"kv_lora_rank must be a multiple of {LATENT_TILE}, got {kv_lora_rank}")
+    expect("kv", kv, kv.shape, (kv.dtype,), kv.device)
+    if not isinstance(kv_lora_rank, numbers.Integral) or kv_lora_rank < 1 or kv_lora_rank % LATENT_TILE:
+        raise InputError(f"kv_lora_rank must be a multiple of {LATENT_TILE}, got {kv_lora_rank!r}")
     widths = (kv_lora_rank + PADDED_ROPE_DIM, kv_lora_rank)
     if kv.dim() < 2 or kv.shape[-1] not in widths:
         raise InputError(f"kv must have rows of {widths[0]} or {widths[1]} values, got shape {list(kv.shape)}")

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from mla_dispatch import reference
 from mla_dispatch.errors import InputError
-from mla_dispatch.inputs.arguments import expect, expect_out, expect_rows, refuse, within_plan
+from mla_dispatch.inputs.arguments import STRIDED, expect, expect_out, expect_rows, refuse, within_plan
 from mla_dispatch.inputs.cache import Cache
 from mla_dispatch.ops import values
 from mla_dispatch.ops.samples import Draw, Measure, Scratch
@@ -98,6 +98,8 @@ def arguments(
         expect_out("out[1]", outs[1], (tokens, heads), FP32, device)
     if out is not None:
         expect_out("out", out, (tokens, heads, spec.value_dim), BF16, device)
+        if out.data_ptr() == q.data_ptr():  # a kernel may write one part of a row before it has read another
+            out = None
     args = AttendArgs(cache.part("kv"), q, slots, if_dense(out), want_lse, q_rope)
     if sink is not None:
         if not spec.sinks:
@@ -166,7 +168,7 @@ def warm_up(scratch: Scratch, tokens: int) -> Iterator[AttendArgs]:
 
 
 def _width(slots: object) -> int:
-    return slots.shape[1] if isinstance(slots, Tensor) and slots.dim() == 2 else -1
+    return slots.shape[1] if isinstance(slots, Tensor) and slots.dim() == 2 and slots.layout == STRIDED else -1
 
 
 def _slot_list(name: str, slots: Tensor, tokens: int, most: int, device: torch.device) -> Tensor:

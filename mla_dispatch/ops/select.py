@@ -52,6 +52,10 @@ def arguments(
         picks.positions = target(outs[1], (tokens, width), device)
     if return_candidates:
         picks.blocks = target(outs[-1], (tokens, blocks), device)
+    if len(outs) > 1 and tokens:
+        starts = [tensor.data_ptr() for tensor in picks.tensors() if tensor is not None]
+        if len(set(starts)) < len(starts):
+            raise InputError("out names one tensor for two results; give each its own")
     return SelectArgs(scoring, picks)
 
 

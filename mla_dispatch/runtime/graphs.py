@@ -1,6 +1,6 @@
 """Runs decode steps from CUDA graphs, one for each of a few batch sizes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,13 @@ class DecodeGraphs:
         *,
         next_n: int = 1,
     ) -> None:
+        if not isinstance(plan, Plan):
+            raise ConfigError(f"plan must come from md.plan, got {type(plan).__name__}")
+        if not callable(step):
+            raise ConfigError(f"step must be a function of (batch, slots, *inputs), got {type(step).__name__}")
         sizes = _checked_sizes(plan, batch_sizes, next_n)
-        if isinstance(examples, Tensor) or not all(isinstance(row, Tensor) and row.dim() for row in examples):
+        listed = isinstance(examples, Collection) and not isinstance(examples, Tensor)
+        if not listed or not all(isinstance(row, Tensor) and row.dim() for row in examples):
             raise ConfigError("examples must be a list of tensors [tokens, ...], one for each of the step's inputs")
         self._plan, self._step, self._next_n = plan, step, next_n
         self._rows = [(tuple(example.shape[1:]), example.dtype) for example in examples]

@@ -192,6 +192,6 @@ def _workspace_of(other: Plan, device: torch.device) -> Workspace:
 
 
 def _flag(name: str, value: object) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise ConfigError(f"{name} must be True or False, got {value!r}")
     return bool(value)

@@ -48,7 +48,9 @@ def test_nan_in_unused_rows_spoils_no_other():
         ((2, 576), data.E4M3, {"scale": "auto"}, "one positive number"),
         ((2, 576), data.E4M3, {"scale": torch.ones(2)}, "one positive number"),
         ((2, 576), torch.bfloat16, {"kv_lora_rank": 500}, "multiple of 128"),
-        ((2, 576), torch.bfloat16, {"out": torch.zeros(2, 656)}, "out must be uint8"),
+        ((2, 576), torch.bfloat16, {"out": torch.zeros(2, 656)}, "out must be .* uint8"),
+        ((2, 576), torch.bfloat16, {"out": torch.zeros(656, dtype=torch.uint8).expand(2, -1)}, "share memory"),
+        ((2, 576), torch.bfloat16, {"kv_lora_rank": "512"}, "multiple of 128"),
         ((2, 576), torch.bfloat16, {"out": []}, "out must be a tensor"),
     ],
 )

@@ -14,6 +14,7 @@ SPOILS = {
     "dtype": lambda tensor: tensor.double(),
     "device": lambda tensor: tensor.to("meta"),
     "rank": lambda tensor: tensor[None],
+    "layout": lambda tensor: tensor.to_sparse(),
     "type": lambda tensor: [0],
 }
 ARGUMENTS = {
@@ -130,6 +131,24 @@ def test_an_out_whose_elements_share_memory_is_refused(step, op):
     for overlapping in (out[:1].expand_as(out), out.as_strided(out.shape, (8, *out.stride()[1:]))):
         with pytest.raises(md.MLADispatchError, match="out has elements that share memory"):
             getattr(step.plan, op)(**arguments | {"out": overlapping})
+
+
+@pytest.mark.parametrize("shape", [BASE, V4], ids=str)
+def test_attention_may_overwrite_its_query(shape):
+    plan = make_plan(shape, deterministic=True)
+    scene = data.requests(shape, [300, 70], 2)
+    cache, slots = data.cache_for(plan, shape, scene), plan.recent(scene.batch)[:, :64]
+    q = data.queries(shape, 4)
+    expected = plan.attend(cache, q, slots)
+    out = q[..., :512].contiguous()
+    assert plan.attend(cache, out if shape is V4 else (out, q[..., 512:]), slots, out=out) is out
+    assert torch.equal(out, expected)
+
+
+def test_one_tensor_for_two_results_is_refused(step):
+    arguments = good_arguments(step, "select")
+    with pytest.raises(md.MLADispatchError, match="one tensor for two results"):
+        step.plan.select(**arguments | {"out": (arguments["out"],) * 2}, return_positions=True)
 
 
 def test_what_the_plan_was_not_made_for_is_refused_by_name(step):

@@ -69,10 +69,13 @@ def test_a_plan_that_cannot_be_captured_runs_eagerly(on_host):
         ({"batch_sizes": [0, 2]}, "positive integer, got 0"),
         ({"batch_sizes": [40], "next_n": 2}, "80 tokens.*max_tokens=64"),
         ({"examples": torch.zeros(2, 3)}, "examples must be a list"),
+        ({"examples": None}, "examples must be a list"),
+        ({"plan": None}, "plan must come from"),
+        ({"step": None}, "step must be a function"),
     ],
 )
 def test_bad_options_are_refused(arguments, message):
-    make = functools.partial(md.DecodeGraphs, make_plan(), print, examples=[], batch_sizes=[1])
+    make = functools.partial(md.DecodeGraphs, plan=make_plan(), step=print, examples=[], batch_sizes=[1])
     with pytest.raises(md.MLADispatchError, match=message):
         make(**arguments)
 
