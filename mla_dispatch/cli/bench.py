@@ -102,7 +102,7 @@ def _render(report: Report, folder: Path, console: Console) -> None:
     picture = folder / "results.png"
     picture.unlink(missing_ok=True)  # an earlier run's would pass for this one's
     if find_spec("matplotlib") is None:
-        console.print("For the plot, install 'mla-dispatch[bench]' and run again with --from.", markup=False)
+        console.print("For the plot, run pip install matplotlib, then run this again with --from.", markup=False)
     elif import_module("mla_dispatch.bench.plot").draw(report, picture):
         written.append(picture.name)
     console.print(f"Wrote {', '.join(written)} in {folder}", markup=False, soft_wrap=True)

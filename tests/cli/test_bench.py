@@ -23,6 +23,12 @@ def test_every_suite_runs_is_checked_and_renders_again(tmp_path):
     assert (tmp_path / "again/results.md").read_bytes() == (folder / "results.md").read_bytes()
 
 
+def test_without_matplotlib_the_advice_names_a_package_that_an_index_has(monkeypatch, capsys):
+    monkeypatch.setattr("mla_dispatch.cli.bench.find_spec", lambda name: None)
+    assert main([*QUICK, "--suites", "write"]) == 0
+    assert "pip install matplotlib" in capsys.readouterr().out
+
+
 def test_compile_only_checks_and_writes_nothing(tmp_path, capsys):
     assert main([*QUICK, "--compile-only", "--suites", "top_k"]) == 0
     assert "torch-top-k ok" in capsys.readouterr().out
