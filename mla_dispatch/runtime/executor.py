@@ -44,11 +44,6 @@ def may_use_triton(decision: Decision) -> bool:
     return offered and all(v.passed or v.module != GLUE_BACKEND for v in decision.environment.verdicts)
 
 
-def binding_for(decision: Decision, candidate: Candidate | None, device: torch.device, workspace: Workspace) -> Binding:
-    library = candidate.library if candidate else None
-    return Binding(decision.problem, device, decision.environment.gpu, library, workspace, may_use_triton(decision))
-
-
 def glue_for(device: torch.device, use_triton: bool) -> Glue:
     if not use_triton:
         return Glue()
@@ -58,8 +53,9 @@ def glue_for(device: torch.device, use_triton: bool) -> Glue:
 
 
 def bind_candidate(decision: Decision, candidate: Candidate, device: torch.device, workspace: Workspace) -> Kernel:
-    rule = candidate.rule
-    kernel = bind(rule.kernel, binding_for(decision, candidate, device, workspace))
+    rule, gpu = candidate.rule, decision.environment.gpu
+    binding = Binding(decision.problem, device, gpu, candidate.library, workspace, may_use_triton(decision))
+    kernel = bind(rule.kernel, binding)
     if rule.cudagraph or device.type != "cuda":
         return kernel
 
