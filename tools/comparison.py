@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from presets import PRESETS, preset_config
 from rich.console import Console
 from rich.table import Table
 
@@ -29,26 +30,6 @@ MIXED_PROMPTS = (17, 64, 65, 700, 2047, 2049, 5000, 9000)
 TIMED_PROMPTS = {512: 15, 2048: 15, 8192: 5, 32768: 3, 131000: 1}  # and how often
 TIMED_DECODES = ((1, 8192), (8, 32768), (64, 8192), (64, 32768))
 LATENT_NORMS = ("kv_a_layernorm", "kv_norm", "compressor.norm")
-
-COMMON = {
-    "dtype": "bfloat16",
-    "vocab_size": 4096,
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-    "max_position_embeddings": 163840,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 10000},
-    "first_k_dense_replace": 99,
-    "num_nextn_predict_layers": 1,
-    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
-}
-WIDTHS = ("hidden_size", "intermediate_size", "q_lora_rank", "qk_nope_head_dim", "v_head_dim", "index_n_heads")
-PRESETS = {
-    "deepseek-v3.2": ("DeepseekV32ForCausalLM", "deepseek_v32", (7168, 2304, 1536, 128, 128, 64)),
-    "glm-5": ("GlmMoeDsaForCausalLM", "glm_moe_dsa", (6144, 1536, 2048, 192, 256, 32)),
-    "hy4": ("HYV4ForCausalLM", "hy_v4", (2816, 864, 1536, 192, 256, 32)),
-}
 
 Results = dict[str, Any]
 
@@ -113,14 +94,6 @@ def _start(module: str, job: Job) -> None:
 
 def _ask(method: str, *arguments: Any) -> Any:
     return getattr(_engines[0], method)(*arguments)
-
-
-def preset_config(name: str, heads: int, layers: int) -> dict[str, Any]:
-    architecture, model_type, widths = PRESETS[name]
-    config = COMMON | dict(zip(WIDTHS, widths, strict=True))
-    config |= {"architectures": [architecture], "model_type": model_type, "num_hidden_layers": layers}
-    config |= {"num_attention_heads": heads, "num_key_value_heads": heads, "mlp_layer_types": ["dense"] * layers}
-    return config | {"layer_types": ["deepseek_sparse_attention"] * layers}
 
 
 def randomize(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -43,4 +43,4 @@ def test_speeds_show_the_worst_cell_beside_the_mean():
 
 @pytest.mark.parametrize("name", tool.PRESETS)
 def test_a_preset_is_a_config_that_the_library_reads(name):
-    assert md.ModelSpec.from_config(tool.preset_config(name, 8, 3)).num_heads == 8
+    assert md.ModelSpec.from_config(tool.preset_config(name, 8, 3), layer=2).num_heads == 8
