@@ -111,6 +111,19 @@ def test_uneven_requests_at_every_load(indexer, next_n):
         check(binding, run, [longest // 2, longest], next_n)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("index_heads", "page_size"), [(5, 48), (8, 64)])
+def test_padding_heads_ignore_what_earlier_kernels_left_in_registers(indexer, device, index_heads, page_size):
+    binding, run = indexer(index_heads=index_heads, page_size=page_size)
+    index, table = paged_keys(binding.problem, [700] * 4, device)
+    batch = Batch.decode(table, torch.full((4,), 700, dtype=torch.int32, device=device))
+    q, weights = torch.randn(4, index_heads, 128, device=device).bfloat16(), torch.randn(4, index_heads, device=device)
+    nans = torch.full((2048, 1024), -1, dtype=torch.int16, device=device).view(torch.bfloat16)
+    for soil in [lambda: nans.T @ nans, lambda: nans.float().softmax(1), lambda: nans.flip(0)] * 10:
+        soil()
+        assert run(ScoresArgs(index, q, weights, batch, None))[:, :700].isfinite().all()
+
+
 @pytest.mark.parametrize("chunk", [None, 5])
 def test_ragged(indexer, chunk):
     binding, run = indexer()
