@@ -22,7 +22,7 @@ from mla_dispatch.runtime.executor import GLUE_BACKEND, bind_candidate
 from mla_dispatch.streams import is_capturing
 
 CONTEXT = 200
-LONG_CONTEXT = 1 << 17  # long enough that a top-k spreads one row over a cluster of blocks
+LONG_CONTEXT = 1 << 17  # long enough that a top-k shares one row among blocks
 PREFILL_TOKENS = 96  # enough that a library turns from its decode kernel to its prefill one
 MOST_DETAIL = 1000  # characters of an error; a failed JIT build prints its whole log
 

@@ -44,13 +44,16 @@ def kernel_for(device, topk=2048, deterministic=False, as_sm=None):
     return bind("cuda.top_k", binding_for(problem, device, as_sm))
 
 
-def force_cluster(monkeypatch, size):
-    def forced(tokens, width, resident):
+def force_team(monkeypatch, size):
+    def cluster(tokens, width, resident):
         if size > 1 and not resident.get(size):
             pytest.skip(f"the top-k has no clusters of {size} on this GPU")
         return size
 
-    monkeypatch.setattr("mla_dispatch.kernels.cuda.portable.top_k.cluster_size", forced)
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.portable.top_k.cluster_size", cluster)
+    monkeypatch.setattr(
+        "mla_dispatch.kernels.cuda.portable.top_k_pooled.pool_size", lambda tokens, width, sms: min(size, sms // tokens)
+    )
 
 
 def batch_of(lengths, device):
@@ -81,10 +84,11 @@ def assert_same_picks(slots, expected, ordered, label):
     assert torch.equal(*((slots, expected) if ordered else (slots.sort().values, expected.sort().values))), label
 
 
-@pytest.mark.parametrize(("cluster", "as_sm"), [(1, None), (2, None), (3, None), (8, None), (16, None), (1, 80)])
+@pytest.mark.parametrize("team", [1, 2, 3, 8, 16])
+@pytest.mark.parametrize("as_sm", [None, 80])
 @pytest.mark.parametrize(("topk", "deterministic"), [(2048, False), (1, True), (2176, True), (4096, True)])
-def test_any_scores(device, monkeypatch, cluster, as_sm, topk, deterministic):
-    force_cluster(monkeypatch, cluster)
+def test_any_scores(device, monkeypatch, team, as_sm, topk, deterministic):
+    force_team(monkeypatch, team)
     run = kernel_for(device, topk, deterministic, as_sm)
     batch = batch_of([-1, 2, topk, topk + 1, 8189, 8192, 8193, 30001, 131072, 200003], device)
     for kind, shape in SCORES.items():
@@ -104,13 +108,24 @@ def test_a_few_rows_far_longer_than_the_rest(device, short, long):
         assert_same_picks(slots[rows], expected_slots(scores[rows], part), False, first)
 
 
+@pytest.mark.parametrize("as_sm", [None, 80, 120])
+def test_batches_of_any_size_follow_each_other(device, as_sm):
+    """Each has another size of team, and finds the counters as the last one left them."""
+    run, lengths = kernel_for(device, as_sm=as_sm), [70001, 100, 13200, 9000, 24577, 0, 131072]
+    for tokens in (1, 9, 2, 66, 7, 30, 200, 8, 44, 1):
+        batch = batch_of([lengths[row % len(lengths)] for row in range(tokens)], device)
+        scores = torch.randn(tokens, batch.block_table.shape[1] * 64, device=device)
+        assert_same_picks(picked(run, scores, batch), expected_slots(scores, batch), False, tokens)
+
+
+@pytest.mark.parametrize("as_sm", [None, 120])
 @pytest.mark.parametrize("stale", [[0, 0, 0, 0], [5000, 100, 70001, 131072], [2**31 - 1, -5, 9000, 3000]])
-def test_lengths_that_the_kernel_before_is_still_writing(device, stale):
+def test_lengths_that_the_kernel_before_is_still_writing(device, stale, as_sm):
     if torch.cuda.get_device_capability(device) < (9, 0):
         pytest.skip("kernels overlap only from SM90 on")
     from tests.kernels.late_write import copy_late
 
-    run, batch = kernel_for(device, deterministic=True), batch_of([5001, 40000, 70000, 140000], device)
+    run, batch = kernel_for(device, 2048, True, as_sm), batch_of([5001, 40000, 70000, 140000], device)
     scores, fresh = torch.randn(4, 140000, device=device), batch.seq_lens.clone()
     expected, slots = expected_slots(scores, batch), picked(run, scores, batch).fill_(UNTOUCHED)
     batch.seq_lens.copy_(torch.tensor(stale))
@@ -119,9 +134,10 @@ def test_lengths_that_the_kernel_before_is_still_writing(device, stale):
     assert torch.equal(slots, expected)
 
 
+@pytest.mark.parametrize("as_sm", [None, 80, 120])
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_it_stays_in_its_own_memory_while_another_stream_changes_its_inputs(device, deterministic):
-    run, batch = kernel_for(device, deterministic=deterministic), batch_of([9000, 70000, 131072, 200000], device)
+def test_it_stays_in_its_own_memory_while_another_stream_changes_its_inputs(device, deterministic, as_sm):
+    run, batch = kernel_for(device, 2048, deterministic, as_sm), batch_of([9000, 70000, 131072, 200000], device)
     scores = torch.randn(4, 200000, device=device)
     others = [shape(scores) for shape in SCORES.values()]
     lengths = torch.randint(200000, (7, 4), dtype=torch.int32, device=device)

@@ -189,8 +189,6 @@ INLINE void cluster_arrive() {}
 INLINE void cluster_wait() { __syncthreads(); }
 INLINE void cluster_sync() { __syncthreads(); }
 INLINE void cluster_deliver() { __syncthreads(); }
-INLINE u32 cluster_number() { return blockIdx.x; }
-INLINE u32 cluster_rank() { return 0; }
 
 template <typename T>
 INLINE T* of_peer(T* local, u32) {

@@ -7,6 +7,8 @@ from mla_dispatch.arithmetic import ceil_div, round_up
 from mla_dispatch.kernels.cuda.build import Program
 from mla_dispatch.kernels.cuda.common.batch import batch_arguments, visibility_defines
 from mla_dispatch.kernels.cuda.launch import load
+from mla_dispatch.kernels.cuda.portable import top_k_pooled
+from mla_dispatch.kernels.cuda.portable.top_k_pooled import LARGEST_TEAM, Launch
 from mla_dispatch.kernels.variant import Variant, example
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.top_k import TopKArgs
@@ -17,23 +19,22 @@ ARGUMENTS = """
     scores:pointer table:pointer seq_lens:pointer requests:pointer later:pointer most_seen:pointer
     out:pointer positions:pointer score_stride:i64 table_stride:i64 page_step:i64 length_step:i64
     tokens:i32 next_n:i32 width:i32 table_tokens:i32 most_keys:i32 outlier_keys:i32 warmed_keys:i32
-    clusters:i32 cluster_size:i32
+    teams:i32 team_size:i32 pooled_keys:i32 mailboxes:pointer
 """
 WARPGROUPS = 4
-LARGEST_CLUSTER = 16
 CAPACITY = 8192  # scores that a block holds
 FIXED_BYTES = 8192 + 768  # ties, histograms and counts
 MOST_WARMED_TOKENS = 64
 # SM12x has clusters too, but they are reported to be slow there.
 CLUSTER_SMS = (90, 100, 103)
-USUAL, OUTLIERS = "portable/top_k.cu", "portable/top_k_outliers.cu"
+USUAL, POOLED, OUTLIERS = "portable/top_k.cu", "portable/top_k_pooled.cu", "portable/top_k_outliers.cu"
 LEAST_OUTLIER_SHARE = 98304  # keys for each block of a row; fewer take no longer than a launch of their own
 MOST_OUTLIER_TOKENS = 1024  # among more, one long row hardly shows
 OUTLIER_CLUSTERS = 4
 OUTLIER_SPILL_BYTES = 96  # the price of leaving half of an SM's registers to the usual launch
 
 
-def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
+def defines(problem: Problem, warpgroups: int, clusters: bool = True) -> tuple[dict[str, int], int]:
     """For top_k_pick.cuh, and the shared memory that it takes."""
     picking, threads = problem.picking, 128 * warpgroups
     large = picking.count > 2048  # then the winners need the pages' room, to fit the smallest cards
@@ -47,6 +48,7 @@ def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
         **visibility_defines(picking.visibility),
         "PAGE_SIZE": problem.page_size,
         "SORTED": problem.deterministic,
+        "CLUSTERS": clusters,
         "WARPGROUPS": warpgroups,
         "QUADS": quads,
         "SAMPLE_STRIDE": 48 if large else 96,  # the widest at which the scores above the floor fit one block
@@ -56,11 +58,10 @@ def defines(problem: Problem, warpgroups: int) -> tuple[dict[str, int], int]:
 
 
 def program(problem: Problem, source: str = USUAL) -> Program:
-    fixed, shared_bytes = defines(problem, WARPGROUPS)
+    fixed, shared_bytes = defines(problem, WARPGROUPS, source != POOLED)
     spill_bytes = OUTLIER_SPILL_BYTES if source == OUTLIERS else 0
-    return Program(
-        source, ARGUMENTS, 128 * WARPGROUPS, shared_bytes, tuple(fixed.items()), LARGEST_CLUSTER, spill_bytes
-    )
+    cluster = 1 if source == POOLED else LARGEST_TEAM
+    return Program(source, ARGUMENTS, 128 * WARPGROUPS, shared_bytes, tuple(fixed.items()), cluster, spill_bytes)
 
 
 def one_block_per_sm(resident: Mapping[int, int], sm_count: int) -> dict[int, int]:
@@ -81,17 +82,18 @@ def variants(gpu: Gpu) -> list[Variant]:
         example(topk=4096, deterministic=True, index_first=16, index_last=1024),
         example(index_ratio=4, index_groups="own"),
     )
-    return [Variant(program(problem), problem) for problem in problems]
+    source = USUAL if gpu.sm in CLUSTER_SMS else POOLED
+    return [Variant(program(problem, source), problem) for problem in problems]
 
 
 def bind(binding: Binding) -> Callable[..., None]:
     assert binding.gpu is not None
     problem = binding.problem
-    usual, clustered = load(program(problem), binding), binding.gpu.sm in CLUSTER_SMS
-    resident = one_block_per_sm(usual.resident_clusters, binding.gpu.sm_count) if clustered else {}
-    blocks_for = functools.lru_cache(maxsize=4096)(functools.partial(cluster_size, resident=resident))
-    largest, widest = blocks_for(1, LEAST_OUTLIER_SHARE), problem.max_pages * problem.page_size // problem.picking.group
-    outliers = load(program(problem, OUTLIERS), binding) if largest >= 8 and widest > 2 * LEAST_OUTLIER_SHARE else None
+    widest = problem.max_pages * problem.page_size // problem.picking.group
+    if binding.gpu.sm in CLUSTER_SMS:
+        launch = _cluster_launcher(binding, binding.gpu.sm_count, widest)
+    else:
+        launch = top_k_pooled.launcher(binding, load(program(problem, POOLED), binding), widest)
 
     def run(args: TopKArgs, only_fitting: bool = False) -> None:
         """With `only_fitting`, a row that needs more scores than there are is left alone, and not cut short."""
@@ -99,10 +101,6 @@ def bind(binding: Binding) -> Callable[..., None]:
         table_tokens = batch.block_table.shape[1] * problem.page_size
         table_keys = table_tokens // problem.picking.group
         width = min(scores.shape[1], table_keys)
-        blocks = blocks_for(tokens, width)
-        outlier_keys = LEAST_OUTLIER_SHARE * blocks
-        if not outliers or 4 * blocks > largest or width <= 2 * outlier_keys or tokens > MOST_OUTLIER_TOKENS:
-            outlier_keys = 0
         arguments = batch_arguments(batch) | {
             "scores": scores.data_ptr(),
             "score_stride": scores.stride(0),
@@ -112,11 +110,30 @@ def bind(binding: Binding) -> Callable[..., None]:
             "width": table_keys if only_fitting else width,
             "table_tokens": table_tokens,
             "most_keys": max(width, problem.picking.count),
-            "outlier_keys": outlier_keys,
             "warmed_keys": min(width, CAPACITY) if tokens <= MOST_WARMED_TOKENS else 0,
+            "outlier_keys": 0,
+            "pooled_keys": 0,
+            "mailboxes": 0,
         }
-        if outliers and outlier_keys:
-            outliers(OUTLIER_CLUSTERS, largest, clusters=OUTLIER_CLUSTERS, cluster_size=largest, **arguments)
-        usual(tokens, blocks, clusters=tokens, cluster_size=blocks, **arguments)
+        launch(tokens, width, arguments)
 
     return run
+
+
+def _cluster_launcher(binding: Binding, sm_count: int, widest: int) -> Launch:
+    problem = binding.problem
+    usual = load(program(problem), binding)
+    resident = one_block_per_sm(usual.resident_clusters, sm_count)
+    blocks_for = functools.lru_cache(maxsize=4096)(functools.partial(cluster_size, resident=resident))
+    largest = blocks_for(1, LEAST_OUTLIER_SHARE)
+    outliers = load(program(problem, OUTLIERS), binding) if largest >= 8 and widest > 2 * LEAST_OUTLIER_SHARE else None
+
+    def launch(tokens: int, width: int, arguments: dict[str, int]) -> None:
+        blocks = blocks_for(tokens, width)
+        outlier_keys = LEAST_OUTLIER_SHARE * blocks
+        if outliers and 4 * blocks <= largest and width > 2 * outlier_keys and tokens <= MOST_OUTLIER_TOKENS:
+            arguments["outlier_keys"] = outlier_keys
+            outliers(OUTLIER_CLUSTERS, largest, teams=OUTLIER_CLUSTERS, team_size=largest, **arguments)
+        usual(tokens, blocks, teams=tokens, team_size=blocks, **arguments)
+
+    return launch

@@ -19,11 +19,11 @@ INLINE u32 key_of(u64 candidate) { return ~(u32)candidate >> 7; }
 // The first bin by whose end `wanted` have been counted in the team's histograms, or else the last.
 INLINE Cut find_cut(Shared& shared, const u32* histogram, u32 wanted, Team team) {
   const int warp = warp_number(), lane = threadIdx.x % 32;
-  if (team.is_many()) cluster_sync();
+  if (team.is_cluster()) cluster_sync();
   else __syncthreads();
   if (warp < BINS / 32) {
     u32 count = 0;
-    if (team.is_many()) {
+    if (team.is_cluster()) {
       u32 counts[16];
 #pragma unroll
       for (int rank = 0; rank < 16; ++rank)
@@ -46,7 +46,7 @@ INLINE Cut find_cut(Shared& shared, const u32* histogram, u32 wanted, Team team)
 
 // For another pass, once the whole team has read the last.
 INLINE void clear_histogram(u32* histogram, Team team) {
-  if (team.is_many()) cluster_sync();
+  if (team.is_cluster()) cluster_sync();
   if (threadIdx.x < BINS) histogram[threadIdx.x] = 0;
   __syncthreads();
 }

@@ -82,7 +82,7 @@ struct Glance {
 };
 
 INLINE bool is_held_whole(const Scores& scores, Team team) {
-  return scores.end - scores.origin() <= team.blocks * CAPACITY;
+  return scores.end - scores.origin() <= team.holders() * CAPACITY;
 }
 
 // Each block takes the next CAPACITY scores. A barrier must follow.
@@ -116,7 +116,7 @@ struct Sample {
 
   INLINE Sample(const Scores& scores, Team team) {
     const float per_thread = (scores.end - FIRST) * (1.0f / THREADS);
-    each = __float2int_ru(per_thread * fast_reciprocal(min(SAMPLE_STRIDE * team.blocks, MOST_SAMPLE_STRIDE)));
+    each = __float2int_ru(per_thread * fast_reciprocal(min(SAMPLE_STRIDE * team.holders(), MOST_SAMPLE_STRIDE)));
     stride = per_thread * fast_reciprocal(each);
     best = scores.sample(threadIdx.x, stride);
   }

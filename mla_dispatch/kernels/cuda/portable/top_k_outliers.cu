@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) top_k_outliers(const __
   extern __shared__ __align__(16) u8 memory[];
   Shared& shared = *kept_shared((Shared*)memory);
   Outliers& outliers = *(Outliers*)(&shared + 1);
-  const Team team = {(int)cluster_rank(), a.cluster_size};
+  const Team team = {(int)cluster_rank(), a.team_size};
   follow_previous_kernel();
 
   // One block reads the lengths, so that all agree even if they change.
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) top_k_outliers(const __
     ((int*)&outliers)[threadIdx.x] = *of_peer((int*)&outliers + threadIdx.x, 0);
   cluster_sync();
 #pragma unroll 1
-  for (int i = cluster_number(); i < __shfl_sync(ALL_LANES, outliers.count, 0); i += a.clusters) {
+  for (int i = cluster_number(); i < __shfl_sync(ALL_LANES, outliers.count, 0); i += a.teams) {
     shared.reset();
     const Row row = {outliers.rows[i].token, outliers.rows[i].request,
                      __shfl_sync(ALL_LANES, outliers.rows[i].seen, 0)};

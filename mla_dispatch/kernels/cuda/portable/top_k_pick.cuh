@@ -6,14 +6,13 @@
 // Whether the scores decide any of the row's picks.
 INLINE bool is_contested(const Arguments& a, const Row& row) { return PICKS > 0 && row.keys(a) > PICK_COUNT; }
 
-INLINE void pick(const Arguments& a, const Row& row, Shared& shared, Team team, bool begun) {
+INLINE void pick(const Arguments& a, const Row& row, Shared& shared, Team team, const Contents& contents) {
   const Scores scores(a, row);
-  const Contents contents = load(a, row, shared, team, begun);
   const u32 sure = divide(scores, contents, shared, team), from_ties = PICKS - sure;
 
   // The first block's winners come first, then the ties that it settles, then the other blocks' winners.
   u32 first = 0, count = sure;
-  if (team.is_many()) {
+  if (team.is_cluster()) {
     cluster_sync();
     if (team.rank == 0) {
       gather_ties(shared, team);
@@ -36,11 +35,14 @@ INLINE void pick(const Arguments& a, const Row& row, Shared& shared, Team team, 
   if (team.rank == 0) settle_ties(shared, count, from_ties), count += from_ties;
   if (SORTED && team.rank == 0) sort_winners(shared, row.keys(a)), count = PICKS;
   if (!SORTED || team.rank == 0) write_winners(a, row, shared, first, count);
-  if (!SORTED && team.is_many()) cluster_wait();  // a block's memory must outlive the others' reads of it
+  if (!SORTED && team.is_cluster()) cluster_wait();  // a block's memory must outlive the others' reads of it
+}
+
+INLINE void write_undecided(const Arguments& a, const Row& row, Team team) {
+  if (team.rank == team.blocks - 1 && (WIDTH > PICKS * PICK_TOKENS || !is_contested(a, row))) write_rest(a, row);
 }
 
 INLINE void serve(const Arguments& a, const Row& row, Shared& shared, Team team, bool begun = false) {
-  const bool contested = is_contested(a, row);
-  if (team.rank == team.blocks - 1 && (WIDTH > PICKS * PICK_TOKENS || !contested)) write_rest(a, row);
-  if (contested) pick(a, row, shared, team, begun);
+  write_undecided(a, row, team);
+  if (is_contested(a, row)) pick(a, row, shared, team, load(a, row, shared, team, begun));
 }

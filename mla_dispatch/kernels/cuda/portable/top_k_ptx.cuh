@@ -25,6 +25,12 @@ INLINE u32 add_once(u32* counter, u32 value) {
 
 INLINE u32 take_number(u32* counter) { return atomicAdd(counter + threadIdx.y, 1); }
 
+// In global memory. Publishes what the block wrote before its last barrier, and sees what earlier adders published.
+INLINE u32 add_in_order(u32* counter, u32 value) {
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 // Keeps an address in shared memory in a register. Else it is made again from a special register at every use.
 template <typename T>
 INLINE T* kept_shared(T* pointer) {

@@ -21,7 +21,9 @@ struct Arguments {
   int most_keys;     // a row that sees more is left alone
   int outlier_keys;  // above this, a row may be one for top_k_outliers.cu; 0 if that is not launched
   int warmed_keys;   // of each row, fetched to L2 before its length is known
-  int clusters, cluster_size;
+  int teams, team_size;
+  int pooled_keys;  // without clusters, a row with more to decide among gets its whole team; at least CAPACITY
+  u8* mailboxes;    // one for each block of such teams
 };
 
 struct Row {
@@ -93,11 +95,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-// The blocks that work on a row: one alone, or the first `blocks` of a cluster.
+// The blocks that work on a row: one alone, the first `blocks` of a cluster, or those of top_k_pool.cuh.
 struct Team {
   int rank, blocks;
 
-  INLINE bool is_many() const { return SM >= 90 && blocks > 1; }
+  INLINE bool is_cluster() const { return CLUSTERS && blocks > 1; }
+  INLINE int holders() const { return CLUSTERS ? blocks : 1; }  // those whose shared memory the scores end up in
 };
 
 // Through a shuffle, which shows the compiler that a warp's lanes branch alike.
@@ -129,6 +132,18 @@ struct Reading {
 };
 
 INLINE Row describe_row(const Arguments& a, int token) { return Reading(a, token).row(a); }
+
+// Resets `shared`, and tells the whole block what its last thread has read.
+INLINE Row begin_row(const Arguments& a, int token, const Reading& reading, Shared& shared) {
+  shared.reset();
+  if (threadIdx.x == THREADS - 1) shared.row = reading.row(a);
+  __syncthreads();
+  return {token, shared.row.request, __shfl_sync(ALL_LANES, shared.row.seen, 0)};
+}
+
+INLINE void warm_scores(const Arguments& a, int token) {
+  if (HELD * threadIdx.x < a.warmed_keys) prefetch(a.scores + token * a.score_stride + HELD * threadIdx.x);
+}
 
 // Rows that see more keys than this are outliers: each is a good part of the whole batch. For a warp to call.
 constexpr int MOST_OUTLIERS = 14;
