@@ -151,7 +151,8 @@ kernels:
         since: "0.7"
         cuda: "12.9"
         install: &flashinfer-07
-          - torch: ">=2.12"
+          - &newest-flashinfer
+            torch: ">=2.12"
             cuda: ">=13"
             unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
             command: pip install "flashinfer-python>=0.7.6"
@@ -248,7 +249,7 @@ kernels:
       needs: *nvrtc
       cudagraph: true
       checked: {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
-      why: Exact, in one launch that reads a row once. From SM90 on, a long row is spread over a thread-block cluster.
+      why: Exact, in one launch that reads a row once. Up to 16 blocks share a long row.
 
     - id: triton-top-k
       code: triton.top_k
@@ -288,10 +289,7 @@ kernels:
           - cuda: ==12.* # or it would bring the cuda-bindings of CUDA 13
             unless: [flashinfer-cubin, flashinfer-jit-cache, flashinfer-python>=0.6.14]
             command: pip install "flashinfer-python>=0.6.14,<0.7" "cuda-python<13"
-          - torch: ">=2.12"
-            cuda: ">=13"
-            unless: [flashinfer-cubin, flashinfer-jit-cache, sgl-deep-gemm==0.1.3]
-            command: pip install "flashinfer-python>=0.6.14"
+          - *newest-flashinfer
           - cuda: ">=13"
             unless: [flashinfer-cubin, flashinfer-jit-cache]
             command: pip install "flashinfer-python>=0.6.14,<0.7"

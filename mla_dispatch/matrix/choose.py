@@ -1,7 +1,8 @@
 """The pure decision: a matrix, an environment and a problem give the kernel for every call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from mla_dispatch.facts import OPS, ROUTES, VERSION_1_FEATURES, VERSION_1_FORMATS, Fact
@@ -50,18 +51,22 @@ def decide(matrix: Matrix, environment: Environment, problem: "Problem", options
         able = {rule.id: Candidate(rule, library) for rule, library, obstacles in assessed if not obstacles}
         in_order = [able[name] for name in dict.fromkeys(choice.kernel for choice in choices) if name in able]
         calls: list[Call] = []
+        contenders: set[str] = set()
         for route, (known, features) in work.items():
             candidates[route] = tuple(c for c in in_order if not shortfalls(c.rule, known, features))
             tuned = () if invariant else options.tuning.get(route, ())
             ends = _band_ends(rules, choices, problem.max_tokens, tuned)
-            routes[route] = _merged([_choose(choices, candidates[route], known, end, tuned) for end in ends])
+            chosen = [_choose(choices, candidates[route], known, end, tuned) for end in ends]
+            routes[route] = _merged(chosen)
+            for end, band in zip(ends, chosen, strict=True):
+                contenders.update(_ahead_of(band, choices, {**known, "tokens": end}))
             calls += [({**known, "tokens": end}, features) for end in ends]
         served = all(routes[route] for route in work)
         bands = [band for route in work for band in routes[route]] if served else []
         for rule, _, obstacles in assessed:
             if all(band.rule is not rule for band in bands):
                 found = obstacles or [_why_unused(rule, choices, calls, bands)]
-                rejected.append(_rejection(op, rule, found))
+                rejected.append(_rejection(op, rule, found, served and rule.id not in contenders))
         if not served:
             note = _beyond_version_1(problem, op) if matrix.version == 1 else None
             if note := note or _who_could_serve(op, rules, facts, options.forced.get(op)):
@@ -100,6 +105,12 @@ def _choose(
     return None
 
 
+def _ahead_of(band: Band | None, choices: Sequence[Choice], facts: Facts) -> Iterator[str]:
+    """The kernels that the matrix prefers for this call."""
+    preferred = (choice.kernel for choice in choices if not unmet(choice.when, facts))
+    return takewhile(lambda name: band is None or name != band.rule.id, preferred)
+
+
 def _merged(pieces: Sequence[Band | None]) -> tuple[Band, ...]:
     """Joins neighbours that have one kernel. A route with a gap has no bands."""
     bands: list[Band] = []
@@ -112,7 +123,7 @@ def _merged(pieces: Sequence[Band | None]) -> tuple[Band, ...]:
     return (*bands[:-1], replace(bands[-1], max_tokens=None))
 
 
-def _rejection(op: str, rule: Rule, obstacles: Sequence[Obstacle]) -> Rejection:
+def _rejection(op: str, rule: Rule, obstacles: Sequence[Obstacle], outranked: bool) -> Rejection:
     return Rejection(
         op,
         rule.backend,
@@ -121,6 +132,7 @@ def _rejection(op: str, rule: Rule, obstacles: Sequence[Obstacle]) -> Rejection:
         fix=next((obstacle.fix for obstacle in obstacles if obstacle.fix), None),
         routine=any(obstacle.routine for obstacle in obstacles),
         unsuited=any(obstacle.unsuited for obstacle in obstacles),
+        outranked=outranked,
     )
 
 

@@ -46,6 +46,7 @@ class Rejection:
     fix: str | None = None
     routine: bool = False  # it is another device's kernel, or merely ranks lower
     unsuited: bool = False  # it does not take this model or cache
+    outranked: bool = False  # with nothing in its way, it would still not be chosen
 
 
 @dataclass(frozen=True)

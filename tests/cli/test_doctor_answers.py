@@ -83,6 +83,21 @@ def test_one_screen_leaves_out_other_cards_and_slower_kernels(doctor, recorded):
         assert routine in json.dumps(doctor("--env", file, "--json"))
 
 
+def test_only_an_install_that_would_change_a_kernel_is_advised(doctor, recorded):
+    def advice(sm, *options):
+        text = doctor("--env", recorded("no-vendors", sm), "--kv-cache-dtype", "fp8", *options)
+        assert ("triton-candidate-scores" in text) == ("--verbose" in options)
+        return [line.split("  # ")[0].strip() for line in text.splitlines() if "pip install" in line]
+
+    assert advice(90, "--tp", 8) == []
+    assert len(advice(90, "--tp", 8, "--verbose")) == 2
+    assert advice(120) == ["pip install sgl-deep-gemm==0.1.5.post3", 'pip install "flashinfer-python>=0.7.6"']
+
+
+def test_a_gpu_that_is_too_old_is_told_so(doctor):
+    assert "SM75 is older" in doctor("--arch", "T4", *NO_VENDORS, "--json")["warnings"][0]
+
+
 def test_attention_on_torch_is_warned_of(doctor):
     warnings = doctor("--arch", "sm89", "--disable", "cuda,triton", *NO_VENDORS, "--json")["warnings"]
     assert [warning for warning in warnings if warning.startswith("attend falls back to torch")]

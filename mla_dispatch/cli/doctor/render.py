@@ -41,7 +41,7 @@ def print_report(report: Report, verbose: bool) -> None:
         _section(console, title, _kernels(decision))
     _section(console, "Passed over", _passed_over(report, verbose))
     _section(console, "Against the reference", ((o.rule, OUTCOMES[o.passed], o.detail) for o in report.outcomes or ()))
-    _fixes(report, console)
+    _fixes(report, console, verbose)
     for warning in report.warnings:
         console.print(Text.assemble(("Warning: ", "bold yellow"), printable(warning)), soft_wrap=True)
     console.print(_shown(_conclusion(report)), soft_wrap=True)
@@ -186,8 +186,8 @@ def _rejections(report: Report) -> list[Rejection]:
 
 
 def _worth_showing(report: Report) -> list[Rejection]:
-    """A line for each kernel that something stops. Of those that do not take the work, a backend's nearest one."""
-    unusual = [entry for entry in _rejections(report) if not entry.routine]
+    """A line for each better kernel that something stops. Of those that do not take the work, a backend's nearest."""
+    unusual = [entry for entry in _rejections(report) if not (entry.routine or entry.outranked)]
     stopped = {entry.rule: entry for entry in unusual if not entry.unsuited}
     nearest = {(e.op, e.backend): e for e in sorted(unusual, key=lambda e: -len(e.reason)) if e.unsuited}
     for entry in stopped.values():
@@ -213,10 +213,10 @@ def _passed_over(report: Report, verbose: bool) -> Iterator[Row]:
         )
 
 
-def _fixes(report: Report, console: Console) -> None:
+def _fixes(report: Report, console: Console, verbose: bool) -> None:
     rules: dict[str, dict[str, None]] = {}
     for entry in _rejections(report):
-        if entry.fix:
+        if entry.fix and (verbose or not entry.outranked):
             rules.setdefault(entry.fix, {})[entry.rule] = None
     if rules:
         console.print("For more candidates", style="bold")

@@ -20,6 +20,8 @@ from mla_dispatch.probing.environment import FATAL_ON_IMPORT, Library
 from mla_dispatch.runtime.planner import Request, tuning_for
 from mla_dispatch.runtime.trial import shape_of
 
+OLDEST_SM = 80
+
 
 @dataclass(frozen=True)
 class Report:
@@ -143,6 +145,8 @@ def _kernel_warnings(decision: Decision) -> Iterator[str]:
     yield from decision.notes.values()
     if decision.environment.gpu is None:
         return
+    if decision.environment.gpu.sm < OLDEST_SM:
+        yield f"SM{decision.sm} is older than any of the kernels, which begin with SM{OLDEST_SM} (A100, RTX 30 series)"
     if decision.falls_back("scores"):
         yield "scores runs on the torch indexer, which is many times slower and turns CUDA graphs off"
     if decision.falls_back("attend"):
