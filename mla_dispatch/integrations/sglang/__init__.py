@@ -26,7 +26,8 @@ def register() -> None:
     try:
         import_module("mla_dispatch.integrations.sglang.hooks").install()
     except Exception as error:
-        raise SystemExit(f"the mla-dispatch plugin cannot start ({error!r}); mend that, or unset {SWITCH}") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise SystemExit(f"the mla-dispatch plugin cannot start ({cause}); mend that, or unset {SWITCH}") from error
 
 
 def status() -> str | None:

@@ -1,0 +1,134 @@
+"""One engine of compare_sglang.py. The model is in the scheduler's process, so a request's id says what to do there."""
+
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from comparison import MIXED_PROMPTS, SCORED_PROMPTS, SCORED_TOKENS, TIMED_DECODES, Job, randomize, spoil_selection
+from sglang.srt.entrypoints import engine
+from sglang.srt.managers import scheduler
+from sglang.srt.model_loader import loader
+from sglang.srt.plugins.hook_registry import HookRegistry
+
+ROOM = 256  # new tokens
+SCORING = {"max_running_requests": 8, "chunked_prefill_size": 4096, "disable_radix_cache": True}
+TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192}
+SPOIL, TIME = "spoil", "time"
+
+
+def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
+    run_batch, replay, spoiled = scheduler.Scheduler.run_batch, torch.cuda.CUDAGraph.replay, list[bool]()
+    spans = list[tuple[Any, Any]]()
+
+    def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(1_000_000)  # so that the launch is not timed
+        start.record()
+        replay(graph)
+        end.record()
+        spans.append((start, end))
+
+    def step(self: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
+        order = batch.reqs[0].rid if batch.reqs else ""
+        if order.startswith(SPOIL) and not spoiled:
+            spoil_selection(self.tp_worker.model_runner.model)
+            spoiled.append(True)
+        if not (order.startswith(TIME) and batch.forward_mode.is_decode()):
+            return run_batch(self, batch, *arguments, **options)
+        spans.clear()
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
+            result = run_batch(self, batch, *arguments, **options)
+        torch.cuda.synchronize()
+        with steps.open("a") as record:
+            print(json.dumps([len(batch.reqs), sum(start.elapsed_time(end) for start, end in spans)]), file=record)
+        return result
+
+    scheduler.Scheduler.run_batch = step
+    loader.initialize_dummy_weights = lambda model: randomize(model.named_parameters())
+    scheduler.run_scheduler_process(*arguments, **options)
+
+
+def engine_options(job: Job) -> dict[str, Any]:
+    longest = job.longest if job.timed else min(job.longest, max(SCORED_PROMPTS))
+    options: dict[str, Any] = {"model_path": job.model, "skip_tokenizer_init": True, "log_level": "info"}
+    options |= {"kv_cache_dtype": {"fp8": "fp8_e4m3"}.get(job.kv_cache_dtype, job.kv_cache_dtype)}
+    options |= {"context_length": longest + ROOM} | (TIMING if job.timed else SCORING)
+    if job.random:
+        options["load_format"] = "dummy"
+    if job.small or job.timed:
+        held = [(2, longest), *(cell for cell in TIMED_DECODES if job.timed and cell[1] <= longest)]
+        options["max_total_tokens"] = max(requests * (context + 2 * ROOM) for requests, context in held)
+    return options | job.options
+
+
+class Engine:
+    def __init__(self, job: Job) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._steps, self._numbers, self.longest = Path(self._folder.name, "steps"), itertools.count(), job.longest
+        engine.Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, self._steps))
+        self.engine = engine.Engine(**engine_options(job))
+        self.config = self.engine.tokenizer_manager.model_config
+        if job.plugin and not HookRegistry._patched:
+            raise SystemExit("SGLang did not load the plugin; install mla-dispatch beside it, and check SGLANG_PLUGINS")
+
+    def score(self) -> dict[str, Any]:
+        """Leaves the model spoiled."""
+        texts = {n: self._text(n) for n in sorted({min(length, self.longest) for length in SCORED_PROMPTS})}
+        results: dict[str, Any] = {"prompts": {n: self._logprobs([text])[0] for n, text in texts.items()}}
+        results["again"] = dict(zip(texts, self._logprobs(list(texts.values())), strict=True))
+        results |= self._decode_and_reread()
+        results["control"] = {n: self._logprobs([text], order=SPOIL)[0] for n, text in texts.items()}
+        return results | {"topk": self.config.hf_text_config.index_topk}
+
+    def prefill_ms(self, length: int) -> float:
+        text, start = self._text(length), time.perf_counter()
+        self._generate([text], [1])
+        return 1e3 * (time.perf_counter() - start)
+
+    def decode_ms(self, requests: int, context: int) -> float:
+        """The GPU's time for a step's graphs. With few layers, the time on the clock is the host's."""
+        texts = [self._text(context, seed=(1, request)) for request in range(requests)]  # cells share cached prefixes
+        self._steps.write_text("")
+        self._generate(texts, [40] * requests, TIME)
+        steps = map(json.loads, self._steps.read_text().splitlines())
+        times = [ms for size, ms in steps if size == requests]
+        if not times or not all(times):
+            raise SystemExit(f"no step decoded {requests} requests in a CUDA graph, so there is nothing to time")
+        return statistics.median(times)
+
+    def close(self) -> None:
+        self.engine.shutdown()
+
+    def _text(self, length: int, seed: tuple[int, int] | None = None) -> list[int]:
+        generator = np.random.default_rng(seed or (0, next(self._numbers)))
+        return generator.integers(2, self.config.vocab_size, length).tolist()
+
+    def _generate(self, texts: list[list[int]], tokens: list[int], order: str = "", **options: Any) -> list[Any]:
+        greedy = [{"temperature": 0, "max_new_tokens": count, "ignore_eos": True} for count in tokens]
+        names = [f"{order}-{next(self._numbers)}" for _ in texts]
+        outputs = self.engine.generate(input_ids=texts, sampling_params=greedy, rid=names, **options)
+        return [output["meta_info"] for output in outputs]
+
+    def _logprobs(self, texts: list[list[int]], last: int = SCORED_TOKENS, order: str = "") -> list[list[float]]:
+        starts = [max(len(text) - last - 1, 0) for text in texts]
+        outputs = self._generate(texts, [1] * len(texts), order, return_logprob=True, logprob_start_len=starts)
+        return [[logprob for logprob, *_ in output["input_token_logprobs"][1:]] for output in outputs]
+
+    def _decode_and_reread(self) -> dict[str, Any]:
+        """A batch that shrinks through the graphs' sizes. Then the same texts as prompts."""
+        texts = [self._text(min(length, self.longest)) for length in MIXED_PROMPTS]
+        outputs = self._generate(texts, [40 + 8 * number for number in range(len(texts))], return_logprob=True)
+        decoded, reread = [], []
+        for text, output in zip(texts, outputs, strict=True):
+            logprobs, tokens, _ = zip(*output["output_token_logprobs"], strict=True)
+            decoded += logprobs
+            reread += self._logprobs([[*text, *tokens]], len(tokens))[0]
+        return {"decoded": (decoded, reread), "preemptions": sum(output["num_retractions"] for output in outputs)}
