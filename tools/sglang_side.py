@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,8 +21,18 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 ROOM = 256  # new tokens
 SCORING = {"max_running_requests": 8, "chunked_prefill_size": 4096, "disable_radix_cache": True}
-TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192}
+TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192, "sleep_on_idle": True}
 SPOIL, TIME = "spoil", "time"
+SMALL = {"swa_full_tokens_ratio": 1.0, "enable_multimodal": False}  # a share of a small pool would hold no prompt
+
+# What SGLang's models read from a config and a preset lacks. A draft layer always has experts.
+EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1}
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "routed_scaling_factor": 1.0}
+YARN = {"rope_type": "yarn", "rope_theta": 10000, "factor": 16.0, "original_max_position_embeddings": 65536}
+MORE_CONFIG = {
+    "deepseek_v4": {"num_key_value_heads": 1, "scoring_func": "sqrtsoftplus", "rope_parameters": YARN},
+    "glm5_next_text": {"index_kpool_compress": True, "index_kpool_always_select_tail": True},
+}
 
 
 def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
@@ -56,13 +67,26 @@ def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
     scheduler.run_scheduler_process(*arguments, **options)
 
 
-def engine_options(job: Job) -> dict[str, Any]:
+def completed(preset: dict[str, Any]) -> dict[str, Any]:
+    config = EXPERTS | ROUTING | preset | MORE_CONFIG.get(preset["model_type"], {})
+    if config["model_type"] != "glm5_next_text":
+        return config
+    whole = {"architectures": ["Glm5NextForConditionalGeneration"], "model_type": "glm5_next", "dtype": config["dtype"]}
+    del config["architectures"]
+    return whole | {"text_config": config, "vision_config": {"swiglu_limit": 10.0}, "language_only": True}
+
+
+def engine_options(job: Job, folder: Path) -> dict[str, Any]:
     longest = job.longest if job.timed else min(job.longest, max(SCORED_PROMPTS))
     options: dict[str, Any] = {"model_path": job.model, "skip_tokenizer_init": True, "log_level": "info"}
     options |= {"kv_cache_dtype": {"fp8": "fp8_e4m3"}.get(job.kv_cache_dtype, job.kv_cache_dtype)}
     options |= {"context_length": longest + ROOM} | (TIMING if job.timed else SCORING)
     if job.random:
         options["load_format"] = "dummy"
+    if job.small:
+        preset = json.loads(Path(job.model, "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(completed(preset)))
+        options |= SMALL | {"model_path": str(folder)}
     if job.small or job.timed:
         held = [(2, longest), *(cell for cell in TIMED_DECODES if job.timed and cell[1] <= longest)]
         options["max_total_tokens"] = max(requests * (context + 2 * ROOM) for requests, context in held)
@@ -74,7 +98,8 @@ class Engine:
         self._folder = tempfile.TemporaryDirectory()
         self._steps, self._numbers, self.longest = Path(self._folder.name, "steps"), itertools.count(), job.longest
         engine.Engine.run_scheduler_process_func = staticmethod(partial(run_scheduler, self._steps))
-        self.engine = engine.Engine(**engine_options(job))
+        self.engine = engine.Engine(**engine_options(job, Path(self._folder.name)))
+        Finalize(None, self.engine.shutdown, exitpriority=0)  # or this process would wait for the scheduler's
         self.config = self.engine.tokenizer_manager.model_config
         if job.plugin and not HookRegistry._patched:
             raise SystemExit("SGLang did not load the plugin; install mla-dispatch beside it, and check SGLANG_PLUGINS")
@@ -103,9 +128,6 @@ class Engine:
         if not times or not all(times):
             raise SystemExit(f"no step decoded {requests} requests in a CUDA graph, so there is nothing to time")
         return statistics.median(times)
-
-    def close(self) -> None:
-        self.engine.shutdown()
 
     def _text(self, length: int, seed: tuple[int, int] | None = None) -> list[int]:
         generator = np.random.default_rng(seed or (0, next(self._numbers)))

@@ -1,5 +1,6 @@
 """DeepSeek-V3.2, GLM-5 and GLM-5.3-Flash, through SGLang's backend, indexers and metadata."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -78,6 +79,16 @@ class Layer:
         with self.running(), installed.seeming_cuda():
             self.backend.init_forward_metadata(self.batch)
 
+    def prepare_capture(self):
+        self.backend.init_cuda_graph_state(2, self.tokens)
+        self.backend.init_forward_metadata_out_graph(self.batch, in_capture=True)
+
+    def prepare_replay(self):
+        """Of a step with other lengths and pages."""
+        self.begin((40, TOPK + 390), seed=1)
+        with installed.seeming_cuda():
+            self.backend.init_forward_metadata_out_graph(self.batch)
+
     def metadata(self):
         return self.backend.get_indexer_metadata(0, self.batch)
 
@@ -151,38 +162,34 @@ def test_a_step_selects_and_attends_as_the_reference_does(model, kind):
     layer.check_attention(slots[: layer.tokens])
 
 
-@pytest.mark.parametrize("kind", ["decode", "verify"])
-@pytest.mark.parametrize("model", ["fp8", "pooled"])
-def test_what_a_graph_captured_holds_the_next_step(model, kind):
+@pytest.fixture(params=list(product(["fp8", "pooled"], ["decode", "verify"])), ids="-".join)
+def capturing(request):
+    model, kind = request.param
     layer = Layer(kind, **MODELS[model])
-    layer.backend.init_cuda_graph_state(2, layer.tokens)
-    layer.backend.init_forward_metadata_out_graph(layer.batch, in_capture=True)
-    captured = layer.backend.forward_metadata
-    tensors = [captured.real_page_table, captured.dsa_seqlens_expanded]
-    layer.begin((40, TOPK + 390), seed=1)
-    with installed.seeming_cuda():
-        layer.backend.init_forward_metadata_out_graph(layer.batch)
+    layer.prepare_capture()
+    return layer
+
+
+def test_what_a_graph_captured_holds_the_next_step(capturing):
+    layer, captured = capturing, capturing.backend.forward_metadata
+    table, lengths = captured.real_page_table, captured.dsa_seqlens_expanded
+    layer.prepare_replay()
     batch = layer.backend.batch(layer.backend.forward_metadata, layer.batch.forward_mode)
     assert batch.next_n == layer.tokens // 2
-    assert batch.seq_lens.untyped_storage().data_ptr() == tensors[1].untyped_storage().data_ptr()
-    assert layer.backend.forward_metadata.real_page_table is tensors[0]
+    assert batch.seq_lens.untyped_storage().data_ptr() == lengths.untyped_storage().data_ptr()
+    assert layer.backend.forward_metadata.real_page_table is table
     q, weights = steps.index_query(layer.tokens)
     layer.check_selection(layer.select(q, weights), q, weights)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["decode", "verify"])
-@pytest.mark.parametrize("model", ["fp8", "pooled"])
-def test_a_graph_replays_another_step(model, kind):
-    layer = Layer(kind, **MODELS[model])
-    layer.backend.init_cuda_graph_state(2, layer.tokens)
-    layer.backend.init_forward_metadata_out_graph(layer.batch, in_capture=True)
+def test_a_graph_replays_another_step(capturing):
+    layer = capturing
     query, q = steps.index_query(layer.tokens), steps.normal(layer.tokens, steps.HEADS, 512 + layer.rope)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), layer.running():
         slots = layer.select(*query)
         out = layer.backend.forward(q, None, None, layer.attention, layer.batch, topk_indices=slots)
-    layer.begin((40, TOPK + 390), seed=1)
-    layer.backend.init_forward_metadata_out_graph(layer.batch)
+    layer.prepare_replay()
     graph.replay()
     layer.check_selection(slots, *query)
     assert reference.relative_error(out, reference.attend(layer.kv, q, slots, SCALE)[0]) < 5e-3
