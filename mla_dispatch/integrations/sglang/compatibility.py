@@ -41,6 +41,9 @@ KNOWN: Known = {
         "IndexerKPool._get_index_k_read_buffer": ("pool layer_id"),
         "IndexerKPool._full_topk_for_short_sequence": ("metadata device"),
     },
+    "srt.layers.attention.dsa.kpool_fp8_index": {
+        "build_kpool_topk_v2_plan": ("pool_lens"),
+    },
     "srt.layers.attention.dsa.utils": {
         "resolve_num_sms": (""),
         "resolve_paged_mqa_logits_metadata_fn": (""),

@@ -38,8 +38,9 @@ HOOKS: dict[HookType, dict[str, Any]] = {
         f"{POOLED}._full_topk_for_short_sequence": backend.select_every_token,
         f"{V4_BACKEND}._forward_attention": v4.attend,
         f"{ATTENTION}.dsv4.indexer.C4IndexerBackendMixin.forward_c4_indexer": v4.select,
-        # The rest spare FlashMLA and DeepGEMM: their schedules, padded heads and guards.
+        # The rest spare FlashMLA, DeepGEMM and SGLang's top-k: their schedules, padded heads and guards.
         f"{INDEXER}._choose_sampled_prefill_topk": lambda indexer: None,
+        f"{ATTENTION}.dsa.kpool_fp8_index.build_kpool_topk_v2_plan": lambda lengths: None,
         f"{ATTENTION}.dsa.utils.resolve_num_sms": sm_count,
         f"{ATTENTION}.dsa.utils.resolve_paged_mqa_logits_metadata_fn": lambda: lambda *_: torch.empty(0),
         f"{ATTENTION}.dsa_backend._flashmla_kv_padded_heads": lambda heads: heads,

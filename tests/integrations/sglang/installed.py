@@ -45,5 +45,6 @@ def as_on_gpu(monkeypatch, sm):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: divmod(sm, 10))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=8))
-    for module in ("dsa_backend", "deepseek_v4_backend", "dsa.dsa_indexer_kpool"):
+    for module in ("dsa_backend", "deepseek_v4_backend", "dsa.dsa_indexer_kpool", "dsa.kpool_plan"):
         monkeypatch.setattr(f"sglang.srt.layers.attention.{module}.is_cuda", lambda: True)
+    monkeypatch.setattr("sglang.srt.layers.attention.dsa.kpool_fp8_index._is_cuda", True)
