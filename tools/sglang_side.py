@@ -23,7 +23,6 @@ ROOM = 256  # new tokens
 SCORING = {"max_running_requests": 8, "chunked_prefill_size": 4096, "disable_radix_cache": True}
 TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192, "sleep_on_idle": True}
 SPOIL, TIME = "spoil", "time"
-SMALL = {"swa_full_tokens_ratio": 1.0, "enable_multimodal": False}  # a share of a small pool would hold no prompt
 
 # What SGLang's models read from a config and a preset lacks. A draft layer always has experts.
 EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1}
@@ -86,7 +85,9 @@ def engine_options(job: Job, folder: Path) -> dict[str, Any]:
     if job.small:
         preset = json.loads(Path(job.model, "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(completed(preset)))
-        options |= SMALL | {"model_path": str(folder)}
+        options |= {"model_path": str(folder), "enable_multimodal": False}
+        if not job.timed:
+            options["swa_full_tokens_ratio"] = 1.0  # a share of so small a pool would hold no prompt
     if job.small or job.timed:
         held = [(2, longest), *(cell for cell in TIMED_DECODES if job.timed and cell[1] <= longest)]
         options["max_total_tokens"] = max(requests * (context + 2 * ROOM) for requests, context in held)

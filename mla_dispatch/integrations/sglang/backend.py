@@ -83,7 +83,8 @@ class DispatchBackend(DeepseekSparseAttnBackend):
         cache = self.pools.kv(self.kv_layers.read(layer.layer_id).key())
         first = q.reshape(-1, spec.num_heads, spec.head_dim if q_rope is None else spec.kv_lora_rank)
         query = first if q_rope is None else (first, q_rope.reshape(len(first), spec.num_heads, spec.rope_dim))
-        return self.pools.plan.attend(cache, query, with_rows(topk_indices, len(first)))
+        slots = getattr(topk_indices, "whole_rows", topk_indices)
+        return self.pools.plan.attend(cache, query, with_rows(slots, len(first)))
 
     def _build_topk_v2_plan(self, seqlens_expanded: Tensor) -> None:
         return None
@@ -93,6 +94,8 @@ class DispatchBackend(DeepseekSparseAttnBackend):
 
     def _table(self, metadata: Any) -> Tensor:
         """SGLang lists pages of 64 tokens. With pooled keys, several in a row make one page of the indexer."""
+        if metadata.pooled_real_page_table is not None:
+            return metadata.pooled_real_page_table
         pooled = self.dsa_index_kpool
         return metadata.real_page_table if pooled == 1 else metadata.real_page_table[:, ::pooled] // pooled
 
@@ -117,7 +120,9 @@ class Selection(DSAIndexerMetadata):
         return self._as_wide_as_sglangs(self.backend.pools.plan.top_k(logits, batch))
 
     def _as_wide_as_sglangs(self, slots: Tensor) -> Tensor:
-        return slots[:, : self.backend.dsa_index_topk + self.backend.dsa_index_kpool - 1]
+        narrow: Any = slots[:, : self.backend.dsa_index_topk + self.backend.dsa_index_kpool - 1]
+        narrow.whole_rows = slots  # which spares attention a copy, if SGLang hands this very tensor on
+        return narrow
 
 
 def select(

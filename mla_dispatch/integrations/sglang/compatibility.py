@@ -23,7 +23,9 @@ KNOWN: Known = {
         ),
         "DeepseekSparseAttnBackend.get_indexer_metadata": ("layer_id forward_batch"),
         "DeepseekSparseAttnBackend._build_topk_v2_plan": ("seqlens_expanded"),
-        "DSAMetadata": ("real_page_table cache_seqlens_int32 dsa_seqlens_expanded dsa_extend_seq_lens_list"),
+        "DSAMetadata": (
+            "real_page_table pooled_real_page_table cache_seqlens_int32 dsa_seqlens_expanded dsa_extend_seq_lens_list"
+        ),
     },
     "srt.layers.attention.dsa.dsa_backend_kpool": {
         "DeepseekSparseAttnBackendKPoolMixin._build_kpool_paged_mqa_schedule_metadata": (""),

@@ -68,6 +68,6 @@ def batch_of_rows(table: Tensor, lengths: Tensor, mode: Any) -> Batch:
 
 def with_rows(slots: Tensor, rows: int) -> Tensor:
     """Tokens that only pad a step attend to nothing."""
-    return (
-        slots[:rows] if len(slots) >= rows else torch.nn.functional.pad(slots, (0, 0, 0, rows - len(slots)), value=-1)
-    )
+    if len(slots) < rows:
+        return torch.nn.functional.pad(slots, (0, 0, 0, rows - len(slots)), value=-1)
+    return slots if len(slots) == rows else slots[:rows]
