@@ -22,6 +22,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 ROOM = 256  # new tokens
 SCORING = {"max_running_requests": 8, "chunked_prefill_size": 4096, "disable_radix_cache": True}
 TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192, "sleep_on_idle": True}
+FLASHMLA_HEADS = 64
 SPOIL, TIME = "spoil", "time"
 
 # What SGLang's models read from a config and a preset lacks. A draft layer always has experts.
@@ -32,6 +33,15 @@ MORE_CONFIG = {
     "deepseek_v4": {"num_key_value_heads": 1, "scoring_func": "sqrtsoftplus", "rope_parameters": YARN},
     "glm5_next_text": {"index_kpool_compress": True, "index_kpool_always_select_tail": True},
 }
+
+
+def fill_weights(model: torch.nn.Module) -> None:
+    randomize(model.named_parameters())
+    for layer in model.modules():  # V4 pads a rank's few heads for FlashMLA only if there are several ranks
+        if hasattr(layer, "_kernel_num_heads") and len(layer.attn_sink) < FLASHMLA_HEADS:
+            sink = torch.nn.functional.pad(layer.attn_sink.data, (0, FLASHMLA_HEADS - len(layer.attn_sink)))
+            layer._kernel_num_heads = lambda tokens: FLASHMLA_HEADS
+            layer._local_attn_sink = lambda heads, sink=sink: sink[:heads]
 
 
 def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
@@ -62,7 +72,7 @@ def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
         return result
 
     scheduler.Scheduler.run_batch = step
-    loader.initialize_dummy_weights = lambda model: randomize(model.named_parameters())
+    loader.initialize_dummy_weights = fill_weights
     scheduler.run_scheduler_process(*arguments, **options)
 
 
