@@ -1,6 +1,7 @@
 """FlashInfer's sparse decode. Each of its two functions hides two kernels, with different caches and rules."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from mla_dispatch.backends.padding import in_blocks, padded_heads, vendor_module
 from mla_dispatch.backends.paged_scores import Scorer
 from mla_dispatch.ops.attend import REHEARSED_TOKENS, Attend, AttendArgs
 from mla_dispatch.ops.binding import Binding
+from mla_dispatch.ops.glue import Glue
 from mla_dispatch.ops.scores import Scores
 
 DECODE = "mla.trtllm_batch_decode_with_kv_cache_mla"
@@ -38,6 +40,8 @@ TRTLLM_LSE_ROWS = 1 << 13  # and in one that gives an LSE
 TRTLLM_ROW_BYTES = 2048  # its softmax statistics
 TRTLLM_FIXED_BYTES = 128 * MIB  # counters, and partial sums whose size follows the SM count
 
+Result = tuple[Tensor, Tensor | None]
+
 
 def scores_sm100(binding: Binding) -> Scores:
     return Scorer(binding, Sm100Mqa(binding)).run
@@ -51,17 +55,17 @@ def packed_decode(binding: Binding) -> Attend:
     """SM120 and SM121: a bf16 query against fp8_ds_mla.
 
     0.6 fills a row's last tile with slot 0 and multiplies that by zero, so a NaN there would reach every short row.
-    It gets whole tiles, and our own kernel takes the rest.
+    It gets whole tiles, and the launch that follows it adds the rest.
     """
     assert binding.library is not None
     problem, old = binding.problem, "zero_row" not in binding.library.features
     packer, decode = packer_for(binding, tile=SM120_TILE if old else 1), _decoder(binding)
     width = OLD_SM120_TOPK if old else round_up(problem.spec.slot_width, SM120_TILE)
-    own = _own_attention(binding, in_one_launch=True)
+    add_rest = _own_attention(binding, continues=True)
     # It tells a model without RoPE by this name.
     scales = SCALE_FORMATS[problem.traits.scales if problem.spec.rope_dim else "arbitrary"]
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> Result:
         kv, (tokens, heads, _) = args.kv, args.q.shape
         packed = packer.pack(
             args, heads if tokens <= SM120_SPLIT_TOKENS and not old else padded_heads(heads, HEADS), width
@@ -69,10 +73,9 @@ def packed_decode(binding: Binding) -> Attend:
         pages = kv.view(-1, 1, SM120_TILE, kv.shape[2]) if old else kv.unsqueeze(1)
         options = {"backend": "sparse", "kv_scale_format": scales, "workspace_buffer": _sm120_scratch(packed)}
         out, lse = decode(args, packed, pages, True, options)  # always with an LSE, which is part of a plan's key
-        rest = None
-        if packed.rest is not None:
-            rest = own(packed.q.shape[1])(AttendArgs(kv, packed.q, packed.rest, want_lse=True))
-        return packer.finish(args, Outcome(out, lse, 2, sink=args.sink, rest=rest))
+        if packed.rest is None:
+            return packer.finish(args, Outcome(out, lse, 2, sink=args.sink))
+        return add_rest(heads)(replace(args, q=packed.q[:, :heads], q_rope=None, slots=packed.rest), out, lse)
 
     return _as_planned(binding, run)
 
@@ -88,7 +91,7 @@ def trtllm_decode(binding: Binding) -> Attend:
     def needs_lse(args: AttendArgs) -> bool:
         return args.want_lse or args.sink is not None
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> Result:
         packed = packer.pack(args, padded_heads(args.q.shape[1], HEADS), width)
         with binding.workspace:
             out, lse = decode(args, packed, args.kv.view(-1, 1, page_size, args.kv.shape[2]), needs_lse(args), options)
@@ -103,7 +106,7 @@ def packed_v4(binding: Binding) -> Attend:
     problem, packer, decode = binding.problem, packer_for(binding), _v4_decoder(binding)
     widths = round_up(problem.spec.slot_width, SM120_TILE), round_up(problem.window, SM120_TILE)
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> Result:
         packed = packer.pack(args, padded_heads(args.q.shape[1], HEADS), *widths)
         pools: dict[str, Any] = {
             "swa_kv_cache": args.kv.unsqueeze(1),
@@ -131,7 +134,7 @@ def trtllm_v4(binding: Binding) -> Attend:
     fixed = _trtllm_options(binding, DECODE_V4, 0)
     width = round_up(problem.spec.slot_width, TRTLLM_TOPK_MULTIPLE)
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> Result:
         packed, far = (
             packer.pack(args, padded_heads(args.q.shape[1], HEADS), width, TRTLLM_WINDOW),
             args.kv.unsqueeze(1),
@@ -148,12 +151,10 @@ def trtllm_v4(binding: Binding) -> Attend:
     return in_blocks(run, TRTLLM_ROWS // padded_heads(problem.spec.num_heads, HEADS), HEADS[-1])
 
 
-def _decoder(binding: Binding) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def _decoder(binding: Binding) -> Callable[..., Result]:
     function, spec = vendor_module(binding, ".mla").trtllm_batch_decode_with_kv_cache_mla, binding.problem.spec
 
-    def decode(
-        args: AttendArgs, packed: Packed, pages: Tensor, want_lse: bool, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None]:
+    def decode(args: AttendArgs, packed: Packed, pages: Tensor, want_lse: bool, options: dict[str, Any]) -> Result:
         out, width = _result(args, packed), packed.slots.shape[1]
         lse = out.new_empty(out.shape[:2], dtype=torch.float32) if want_lse else None
         # Each token is a request of its own: with more to a request, the packed kernel ignores seq_lens.
@@ -179,12 +180,12 @@ def _decoder(binding: Binding) -> Callable[..., tuple[Tensor, Tensor | None]]:
     return decode
 
 
-def _v4_decoder(binding: Binding) -> Callable[..., tuple[Tensor, Tensor | None]]:
+def _v4_decoder(binding: Binding) -> Callable[..., Result]:
     """The V4 function gives no LSE, so a call that wants one also runs our own kernel."""
     function, own = vendor_module(binding, ".mla").trtllm_batch_decode_sparse_mla_dsv4, _own_attention(binding)
     scale = float(binding.problem.spec.softmax_scale)
 
-    def decode(args: AttendArgs, packed: Packed, options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    def decode(args: AttendArgs, packed: Packed, options: dict[str, Any]) -> Result:
         out, sink = _result(args, packed), None if packed.sink is None else packed.sink.detach()
         function(query=packed.q.detach().unsqueeze(1), out=out.unsqueeze(1), bmm1_scale=scale, sinks=sink, **options)
         if not args.want_lse:
@@ -199,20 +200,28 @@ def _result(args: AttendArgs, packed: Packed) -> Tensor:
     return args.out if args.out is not None and args.out.shape == shape else packed.q.new_empty(shape)
 
 
-def _own_attention(binding: Binding, in_one_launch: bool = False) -> Callable[[int], Attend]:
-    """For each count of padded heads."""
+def _own_attention(binding: Binding, continues: bool = False) -> Callable[[int], Callable[..., Result]]:
+    """For each count of heads. One that `continues` also takes the vendor's result and base-2 LSE, and adds to them."""
 
     @functools.cache
-    def bind(heads: int) -> Attend:
-        spec = replace(binding.problem.spec, num_heads=heads)
-        problem = replace(binding.problem, spec=spec, batch_invariant=in_one_launch and binding.use_triton)
+    def bind(heads: int) -> Callable[..., Result]:
+        problem = replace(binding.problem, spec=replace(binding.problem.spec, num_heads=heads))
         if not binding.use_triton:
-            return torch_ops.attend(replace(binding, problem=problem))
+            in_torch = torch_ops.attend(replace(binding, problem=problem))
+            return functools.partial(_continue_in_torch, in_torch) if continues else in_torch
         from mla_dispatch.kernels.triton import attend
 
-        return attend.bind(replace(binding, problem=problem))
+        return attend.bind(replace(binding, problem=problem), continues)
 
     return bind
+
+
+def _continue_in_torch(attend: Attend, args: AttendArgs, begun: Tensor, lse_log2: Tensor) -> Result:
+    heads, (rest, rest_lse) = args.q.shape[1], attend(replace(args, out=None, sink=None, want_lse=True))
+    assert rest_lse is not None
+    lse = (lse_log2 * math.log(2)).masked_fill(lse_log2 < -1e29, -torch.inf)
+    out, lse = Glue().merge([begun[:, :heads], rest], [lse[:, :heads], rest_lse], args.sink)
+    return out, lse if args.want_lse else None
 
 
 def _sm120_scratch(packed: Packed) -> Tensor:
@@ -231,7 +240,7 @@ def _as_planned(binding: Binding, kernel: Attend) -> Attend:
     whole, cut = (in_blocks(kernel, tokens, HEADS[-1]) for tokens in (binding.problem.max_tokens, REHEARSED_TOKENS))
     met: set[Hashable] = set()
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs) -> Result:
         if args.q.shape[0] <= REHEARSED_TOKENS:
             return whole(args)
         shapes = args.q.shape[0], args.kv.shape, args.window_kv is not None and args.window_kv.shape, args.sink is None

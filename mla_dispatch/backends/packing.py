@@ -38,7 +38,6 @@ class Outcome(NamedTuple):
     log_base: float = math.e
     counts: Tensor | None = None  # if the vendor leaves an empty row undefined
     sink: Tensor | None = None
-    rest: tuple[Tensor, Tensor | None] | None = None  # attention over `Packed.rest`
 
 
 class Packer:
@@ -70,7 +69,7 @@ class Packer:
     def finish(self, args: AttendArgs, outcome: Outcome) -> tuple[Tensor, Tensor | None]:
         given, (tokens, heads, _) = outcome.out, args.q.shape
         padded = given.shape[1] != heads
-        if not (padded or args.want_lse or any(x is not None for x in (outcome.counts, outcome.sink, outcome.rest))):
+        if not (padded or args.want_lse or outcome.counts is not None or outcome.sink is not None):
             return given, None
         out = args.out
         if out is None:
@@ -114,11 +113,7 @@ class Packer:
             log.masked_fill_(log < -1e29, -torch.inf)
         if outcome.counts is not None:
             log.masked_fill_(outcome.counts[:, None] == 0, -torch.inf)
-        outs, logs = [outcome.out[:, :heads]], [log]
-        if outcome.rest is not None and outcome.rest[1] is not None:
-            outs.append(outcome.rest[0][:, :heads])
-            logs.append(outcome.rest[1][:, :heads])
-        merged, log = Glue().merge(outs, logs, outcome.sink)
+        merged, log = Glue().merge([outcome.out[:, :heads]], [log], outcome.sink)
         out.copy_(merged)
         if lse is not None:
             lse.copy_(log)

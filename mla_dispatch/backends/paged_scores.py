@@ -73,7 +73,11 @@ class Scorer:
             out = weights.new_empty((batch.num_tokens, width_of(self._problem, batch)))
         for tokens, request in parts:
             query = values[tokens], None if scales is None else scales[tokens]
-            out[tokens] = self._score(index, query, weights[tokens], batch, tokens, request)
+            scores = self._score(index, query, weights[tokens], batch, tokens, request)
+            if args.parts is None:
+                out[tokens] = scores
+            else:
+                args.parts.append((tokens, scores))
         return out
 
     def _parts(self, batch: Batch) -> Iterator[tuple[slice, int | None]]:

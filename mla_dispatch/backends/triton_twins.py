@@ -52,7 +52,7 @@ class TritonPacker(Packer):
         )
 
     def _mend(self, outcome: Outcome, out: Tensor, lse: Tensor | None) -> None:
-        given, counts, rest, sink = outcome.out, outcome.counts, outcome.rest, outcome.sink
+        given, counts, sink = outcome.out, outcome.counts, outcome.sink
         tokens, heads, _ = out.shape
         self._finish(
             tokens,
@@ -60,10 +60,9 @@ class TritonPacker(Packer):
             given=given,
             given_lse=(outcome.lse, 0.0 if outcome.lse is None else math.log(outcome.log_base)),
             counts=(counts, int(counts is not None)),
-            rest=(None, None, 0) if rest is None else (*rest, 1),
             sink=(sink, int(sink is not None)),
             heads=(heads, given.shape[1]),
-            rewrites=int(out is not given or rest is not None or sink is not None),
+            rewrites=int(out is not given or sink is not None),
             out=out,
             lse=(lse, int(lse is not None)),
         )

@@ -42,6 +42,8 @@ class ScoresArgs:
     # Only for a kernel that declares `selects`: it then picks as well, with `out` as a flat buffer of one row or more.
     slots: Tensor | None = None
     positions: Tensor | None = None
+    # A kernel whose scores come in several tensors may list them here, each with its tokens, in place of joining them.
+    parts: list[tuple[slice, Tensor]] | None = None
 
     def piece(self, tokens: slice, batch: Batch) -> "ScoresArgs":
         candidates = None if self.candidates is None else dense(self.candidates[tokens])

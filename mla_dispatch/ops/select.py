@@ -1,6 +1,7 @@
 """`select`: `scores`, then `top_k`, on as many tokens at a time as the plan's buffer holds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -104,19 +105,31 @@ class Selector:
                 self._scores(replace(scoring, out=self._buffer, slots=picks.slots, positions=picks.positions))
                 return
             for tokens, piece in batch.chunks(rows):
-                wanted = [None if whole is None else whole[tokens] for whole in picks.tensors()]
-                made = [part if part is None or is_dense(part) else torch.empty_like(part) for part in wanted]
-                self._select(scoring.piece(tokens, piece), width, Picks(*made))
-                for part, place in zip(made, wanted, strict=True):
-                    if part is not None:
-                        deliver(part, place)
+                with _rows_of(picks, tokens) as some:
+                    self._select(scoring.piece(tokens, piece), width, some)
 
     def _select(self, scoring: ScoresArgs, width: int, picks: Picks) -> None:
         shape = scoring.batch.num_tokens, width
         if self._view.shape != shape:  # every layer of a step wants the same view
             self._view = self._buffer.as_strided(shape, (round_up(width, ROW_ALIGNMENT), 1))
         scoring.out = self._view
-        if scoring.candidates is None:
-            self._pick(self._scores(scoring), scoring.batch, picks)
-        else:
+        if scoring.candidates is not None:
             self._pick.among(scoring.candidates, self._scores(scoring), scoring.batch, picks)
+            return
+        scoring.parts = []
+        scores = self._scores(scoring)
+        if not scoring.parts:
+            self._pick(scores, scoring.batch, picks)
+        for tokens, part in scoring.parts:
+            with _rows_of(picks, tokens) as some:
+                self._pick(part, scoring.batch.piece(tokens), some)
+
+
+@contextmanager
+def _rows_of(picks: Picks, tokens: slice) -> Iterator[Picks]:
+    wanted = [None if whole is None else whole[tokens] for whole in picks.tensors()]
+    made = [part if part is None or is_dense(part) else torch.empty_like(part) for part in wanted]
+    yield Picks(*made)
+    for part, place in zip(made, wanted, strict=True):
+        if part is not None:
+            deliver(part, place)

@@ -134,3 +134,11 @@ def assert_scores(cache, q, weights, batch, scores, every=1, ratio=1):
         if visible := visible // ratio:
             expected = reference.score_row(cache.index, batch.block_table[request], visible, q[token], weights[token])
             assert reference.relative_error(scores[token, :visible], expected) < 2e-3, f"token {token}"
+
+
+def assert_selects_in_place(plan, cache, batch):
+    """For a batch that a vendor scores in several calls. The plan's own buffer for scores stays as it was."""
+    q, weights = index_query(plan, batch.num_tokens)
+    expected = plan.top_k(plan.scores(cache, q, weights, batch), batch)
+    assert torch.equal(plan.select(cache, q, weights, batch).sort().values, expected.sort().values)
+    assert not plan._workspace.hold("scores", 1 << 12).any()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mla_dispatch as md
-from tests.vendors.cases import assert_scores, index_query, paged_keys, plan_or_skip, spec_of
+from tests.vendors.cases import assert_scores, assert_selects_in_place, index_query, paged_keys, plan_or_skip, spec_of
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +35,12 @@ def test_ragged(heads, query_lens):
     plan = deepgemm_plan(heads)
     cache, table, seq_lens = paged_keys(plan, LENGTHS)
     check(plan, cache, md.Batch.ragged(table, seq_lens, query_lens), every=3)
+
+
+def test_select_picks_from_each_kernels_own_scores():
+    plan = deepgemm_plan()
+    cache, table, seq_lens = paged_keys(plan, LENGTHS)
+    assert_selects_in_place(plan, cache, md.Batch.ragged(table, seq_lens, [3, 1, 70, 1, 0, 50, 0]))
 
 
 @pytest.mark.parametrize(("requests", "next_n"), [(32, 1), (33, 1), (64, 2), (200, 1), (1024, 1), (400, 3)])

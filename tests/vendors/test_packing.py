@@ -1,16 +1,20 @@
 """The Triton steps around vendor kernels against their torch twins, which the contract tests check."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
+from mla_dispatch import reference
+from mla_dispatch.backends.flashinfer_ops import _own_attention
 from mla_dispatch.backends.packing import Outcome, packer_for
 from mla_dispatch.backends.paging import pager_for
 from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.problem import Problem
+from tests.kernels.bindings import binding_for
 from tests.vendors.cases import spec_of
 
 pytest.importorskip("triton")
@@ -55,18 +59,18 @@ def test_packing(device, latent, heads, given, width, near, options):
 
 
 @pytest.mark.parametrize("heads", [5, 16])
-@pytest.mark.parametrize("given", ["lse", "counts", "lse counts sink", "lse sink rest"])
+@pytest.mark.parametrize("given", ["lse", "counts", "lse counts sink"])
 def test_finishing(device, heads, given):
     results = []
     for packer in twins(packer_for, device):
         torch.manual_seed(1)
-        out, rest = torch.randn(2, 4, 16, 512, device=device).bfloat16()
-        (lse, rest_lse), sink = 3 * torch.randn(2, 4, 16, device=device), torch.randn(heads, device=device)
+        out = torch.randn(4, 16, 512, device=device).bfloat16()
+        lse, sink = 3 * torch.randn(4, 16, device=device), torch.randn(heads, device=device)
         counts = torch.tensor([3, 0, 0, 9], dtype=torch.int32, device=device)
-        out[1:3], rest[2:], rest_lse[2:] = torch.nan, 0, -torch.inf
+        out[1:3] = torch.nan
         if "counts" not in given:
             lse[1], lse[2] = torch.inf, -1e30
-        parts = {"lse": lse, "counts": counts, "sink": sink, "rest": (rest, rest_lse)}
+        parts = {"lse": lse, "counts": counts, "sink": sink}
         args = AttendArgs(None, out[:, :heads], None, want_lse="lse" in given)
         first = out[0, :heads].float()
         results.append(packer.finish(args, Outcome(out, log_base=2, **{name: parts[name] for name in given.split()})))
@@ -77,6 +81,29 @@ def test_finishing(device, heads, given):
     if given == "lse counts sink":
         torch.testing.assert_close(natural[0], lse[0, :heads] * math.log(2))
         torch.testing.assert_close(out[0], (first * (natural[0] - sink).sigmoid()[:, None]).bfloat16())
+
+
+@pytest.mark.parametrize("heads", [5, 16])
+@pytest.mark.parametrize("use_triton", [False, True])
+def test_the_rest_of_a_row_is_added_to_a_vendors_result(device, use_triton, heads):
+    """Tokens have slots on both sides, for the vendor alone, for us alone, and for neither."""
+    torch.manual_seed(0)
+    problem = Problem(spec_of(num_heads=heads, sinks=True), "fp8_ds_mla")
+    layout, scale = problem.kv_layout, problem.spec.softmax_scale
+    kv = torch.empty(2, 64, 656, dtype=torch.uint8, device=device)
+    layout.fill(kv, layout.encode(*torch.randn(128, 576, device=device).bfloat16().split(512, 1)))
+    q, sink = torch.randn(4, 16, 576, device=device).bfloat16(), torch.randn(heads, device=device) + 6
+    slots = torch.rand(4, 128, device=device).argsort(1).int()
+    slots[:, 101:], slots[1::2, 64:], slots[2:, :64] = -1, -1, -1
+    begun, lse = reference.attend(kv, q, slots[:, :64], scale, 512)
+    begun, lse = begun.bfloat16(), lse.float() / math.log(2)
+    begun[2:], lse[2:] = torch.nan, -1e30
+    binding = replace(binding_for(problem, device, 120), use_triton=use_triton)
+    args = AttendArgs(kv, q[:, :heads], slots[:, 64:].contiguous(), begun if heads == 16 else None, True, sink=sink)
+    out, lse = _own_attention(binding, continues=True)(heads)(args, begun, lse)
+    expected, expected_lse = reference.attend(kv, q[:, :heads], slots, scale, 512, sink=sink)
+    assert reference.relative_error(out, expected) < 5e-3
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)

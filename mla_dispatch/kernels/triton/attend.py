@@ -6,6 +6,7 @@ arbitrary scale nor a large query loses anything. fp8_v4's are powers of two, an
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -22,7 +23,7 @@ from mla_dispatch.kernels.triton.host import Pool, Tile
 from mla_dispatch.kernels.triton.launch import Program, load, program
 from mla_dispatch.kernels.triton.numerics import INFINITY, bf16_operand, from_e4m3, load_bf16, power_of_two, to_bf16
 from mla_dispatch.kernels.variant import Variant, example
-from mla_dispatch.ops.attend import WIDEST_FULL_LIST, Attend, AttendArgs
+from mla_dispatch.ops.attend import WIDEST_FULL_LIST, AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.picking import EVERY_TOKEN
 from mla_dispatch.probing.environment import Gpu
@@ -50,7 +51,7 @@ RESULTS = "parts:*fp32/16 out:*bf16/16 lse:*fp32 want_lse:i32 sink:*fp32 has_sin
 SIGNATURE = f"""
     kv:pool slots:*i32 width:i32 near:pool near_slots:*i32 near_width:i32 trim:i32
     q:*bf16/16 q_strides:i64/8,i64/8 q_rope:*bf16/16 rope_strides:i64/8,i64/8 rope_start:i32/64 scale_log2:fp32
-    {RESULTS}
+    begun:*bf16/16,*fp32,i32 {RESULTS}
 """
 
 
@@ -125,6 +126,7 @@ def attend(
     rope_strides: tl.tuple,
     rope_start: tl.tensor,
     scale_log2: tl.tensor,
+    begun: tl.tuple,
     parts: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
@@ -141,8 +143,10 @@ def attend(
     BLOCK_HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
+    CONTINUES: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
+    """With CONTINUES, `begun` is attention over other keys, its base-2 LSE, and the heads that those two have."""
     await_inputs(SM)
     groups = tl.cdiv(heads, BLOCK_HEADS)
     token = (tl.program_id(0) // groups).to(tl.int64)
@@ -169,6 +173,16 @@ def attend(
     total = tl.zeros([BLOCK_HEADS], tl.float32)
     zeros = tl.zeros([BLOCK_HEADS, TILE], tl.float32)
     sum0, sum1, sum2, sum3 = zeros, zeros, zeros, zeros
+    if CONTINUES:
+        peak = tl.load(begun[1] + token * begun[2] + head, used, -INFINITY)
+        has_keys = ~((tl.abs(peak) == INFINITY) | (peak < -1e29))
+        peak, total = tl.where(has_keys, peak, -INFINITY), tl.where(has_keys, 1.0, 0.0)
+        so_far = begun[0] + (token * begun[2] + head) * VALUES
+        sum0 = _load_rows(so_far, has_keys, TILE, SM).to(tl.float32)
+        sum1 = _load_rows(so_far + TILE, has_keys, TILE, SM).to(tl.float32)
+        sum2 = _load_rows(so_far + 2 * TILE, has_keys, TILE, SM).to(tl.float32)
+        sum3 = _load_rows(so_far + 3 * TILE, has_keys, TILE, SM).to(tl.float32)
+        tl.debug_barrier()  # it may lie in `out`
     near_end = tl.cdiv(near_width, KEYS) * KEYS
     for first in dynamic_range(split * KEYS, near_end + width, splits * KEYS, num_stages=STAGES):
         is_near = first < near_end
@@ -253,7 +267,7 @@ def merge(
 MERGE = program(merge, f"splits:i32 {RESULTS}", MAX_SPLITS=MOST_SPLITS, DIMS=MERGE_DIMS)
 
 
-def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, int]:
+def attend_program(problem: Problem, gpu: Gpu | None, continues: bool = False) -> tuple[Program, Tile, int]:
     """Also gives the heads in a block."""
     large, layout = gpu is not None and gpu.shared_memory >= host.LARGE_SHARED_MEMORY, problem.kv_layout
     most_heads = max(heads for size, heads in TILES if size == large)
@@ -272,6 +286,7 @@ def attend_program(problem: Problem, gpu: Gpu | None) -> tuple[Program, Tile, in
         BLOCK_HEADS=block_heads,
         KEYS=tile.keys,
         STAGES=tile.stages,
+        CONTINUES=continues,
     )
     return chosen, tile, block_heads
 
@@ -283,19 +298,21 @@ def variants(gpu: Gpu) -> list[Variant]:
         for name, heads in ((FP8_V4, 16), (FP8_V4, 128), (BF16, 16))
     ]
     problems = example(), no_rope, example(BF16), example(heads=128), example(BF16, heads=128), *v4
-    return [Variant(MERGE, example()), *(Variant(attend_program(problem, gpu)[0], problem) for problem in problems)]
+    found = [Variant(MERGE, example()), *(Variant(attend_program(problem, gpu)[0], problem) for problem in problems)]
+    return found + [Variant(attend_program(example(), gpu, continues=True)[0])] * (gpu.sm // 10 == 12)
 
 
-def bind(binding: Binding) -> Attend:
+def bind(binding: Binding, continues: bool = False) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """One that `continues` also takes a dense result and its base-2 LSE, and adds its slots to that attention."""
     device, problem, spec = binding.device, binding.problem, binding.problem.spec
     heads, values, scale_log2 = spec.num_heads, VALUES.value, spec.softmax_scale / math.log(2)
-    chosen, tile, block_heads = attend_program(problem, binding.gpu)
+    chosen, tile, block_heads = attend_program(problem, binding.gpu, continues)
     launch, merge_parts = load(chosen, device, binding.gpu), load(MERGE, device, binding.gpu)
     groups, resident = ceil_div(heads, block_heads), tile.blocks_per_sm * host.sm_count(binding.gpu)
-    most_splits = 1 if problem.batch_invariant else MOST_SPLITS
+    most_splits = 1 if problem.batch_invariant or continues else MOST_SPLITS
     shares_context = problem.share != EVERY_TOKEN
 
-    def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
+    def run(args: AttendArgs, *begun: Tensor) -> tuple[Tensor, Tensor | None]:
         q, out, tokens, width = args.q, args.out, *args.slots.shape
         if out is None:
             out = torch.empty(tokens, heads, values, dtype=torch.bfloat16, device=device)
@@ -326,6 +343,7 @@ def bind(binding: Binding) -> Attend:
             rope_strides=q_rope.stride()[:2],
             rope_start=spec.kv_lora_rank if args.q_rope is None else 0,
             scale_log2=scale_log2,
+            begun=(*begun, begun[0].shape[1]) if continues else (None, None, 0),
             **results,
         )
         if splits > 1:

@@ -95,7 +95,6 @@ def finish(
     given: tl.tensor,
     given_lse: tl.tuple,
     counts: tl.tuple,
-    rest: tl.tuple,
     sink: tl.tuple,
     heads: tl.tuple,
     rewrites: tl.tensor,
@@ -116,20 +115,13 @@ def finish(
     log, total = tl.where(empty, -INFINITY, log), tl.where(empty, 0.0, 1.0)
     written = used & (empty | (rewrites != 0))
     values = load_bf16(given + rows[:, None] * VALUES + columns, (written & ~empty)[:, None], SM).to(tl.float32)
-    if rest[2]:
-        rest_log = tl.load(rest[1] + rows, used, -INFINITY)
-        peak = tl.maximum(log, rest_log)
-        base = tl.where(peak == -INFINITY, 0.0, peak)
-        share, rest_share = tl.exp(log - base), tl.exp(rest_log - base)
-        rest_values = load_bf16(rest[0] + rows[:, None] * VALUES + columns, used[:, None], SM).to(tl.float32)
-        values, log, total = values * share[:, None] + rest_values * rest_share[:, None], peak, share + rest_share
     whole = total
     if sink[1]:
         whole += tl.exp(tl.load(sink[0] + head, used, 0.0) - log)
     values *= tl.where(total == 0, 0.0, 1 / whole)[:, None]
     tl.store(out + (token * heads[0] + head)[:, None] * VALUES + columns, to_bf16(values, SM), written[:, None])
     if lse[1]:
-        tl.store(lse[0] + token * heads[0] + head, log + tl.log(total), used)
+        tl.store(lse[0] + token * heads[0] + head, log, used)
 
 
 PACK = program(
@@ -141,8 +133,8 @@ PACK = program(
 )
 FINISH = program(
     finish,
-    """given:*bf16/16 given_lse:*fp32,fp32 counts:*i32,i32 rest:*bf16/16,*fp32,i32 sink:*fp32,i32 heads:i32,i32
-    rewrites:i32 out:*bf16/16 lse:*fp32,i32""",
+    """given:*bf16/16 given_lse:*fp32,fp32 counts:*i32,i32 sink:*fp32,i32 heads:i32,i32 rewrites:i32
+    out:*bf16/16 lse:*fp32,i32""",
 )
 
 

@@ -7,7 +7,7 @@ import mla_dispatch as md
 from mla_dispatch import reference
 from tests.contract.checks.extensions import Extension, import_with
 from tests.contract.checks.supposed import SM, SM_COUNT, plan_on
-from tests.vendors.cases import assert_scores, index_query, paged_keys
+from tests.vendors.cases import assert_scores, assert_selects_in_place, index_query, paged_keys
 
 LENGTHS = [100, 0, 700, 1, -3]
 PAGE_SIZES = (32, 64) if SM // 10 == 10 else (64,)
@@ -132,6 +132,11 @@ class Checks:
             ("ragged", 200),
             ("paged", 1),
         ]
+
+    def test_select_picks_from_each_kernels_own_scores(self):
+        plan = self.plan()
+        cache, table, seq_lens = paged_keys(plan, LENGTHS)
+        assert_selects_in_place(plan, cache, md.Batch.ragged(table, seq_lens, [3, 1, 50, 1, 0]))
 
     def test_compressed_keys(self):
         plan = self.plan(index_heads=16, index_ratio=4)
