@@ -110,6 +110,16 @@ def test_flashinfers_rounding_is_named_with_a_way_out_that_works(doctor, recorde
     [warning] = report["warnings"]
     assert all(words in warning for words in ("8%", "e4m3", "--backend attend=cuda"))
     assert doctor("--env", file, "--backend", "attend=cuda", "--json")["warnings"] == []
+    [advice] = (line for line in doctor("--env", recorded("no-vendors", 120)).splitlines() if "8% off" in line)
+    assert "pip install" in advice
+    assert "flashinfer" in advice
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
+def test_an_fp8_cache_is_advised_only_to_those_who_lack_one(doctor, recorded, dtype):
+    report = doctor("--env", recorded("no-vendors", 80), "--kv-cache-dtype", dtype, "--memory", "1G", "--json")
+    [warning] = report["warnings"]
+    assert ("lower --max-context" in warning, "FP8" in warning) == (True, dtype == "bf16")
 
 
 def test_an_engine_on_the_path_silences_install_hints(doctor, tmp_path, monkeypatch):

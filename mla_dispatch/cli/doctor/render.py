@@ -222,6 +222,8 @@ def _fixes(report: Report, console: Console, verbose: bool) -> None:
         console.print("For more candidates", style="bold")
         for fix, names in rules.items():  # never wrapped, so that a command can be copied
             line = Text.assemble("  ", (fix, "cyan"), (f"  # {', '.join(names)}", "dim"))
+            if error := max(report.imprecise_rules.get(name, 0) for name in names):
+                line.append(f"; its attention may be {error:.0%} off", "yellow")
             console.print(_shown(line), soft_wrap=True)
         console.print()
 

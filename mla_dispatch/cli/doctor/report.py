@@ -1,7 +1,7 @@
 """The doctor's findings, and their JSON."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from mla_dispatch.cli.doctor.memory import Memory, cache_memory
 from mla_dispatch.cli.doctor.question import Kind, Question
 from mla_dispatch.cli.doctor.recording import REPORT_VERSION, Recording
 from mla_dispatch.cli.doctor.verify import MAX_ERROR, Outcome
-from mla_dispatch.facts import ROUTES
+from mla_dispatch.facts import BF16, ROUTES
 from mla_dispatch.matrix.cache_formats import resolve_cache_format
 from mla_dispatch.matrix.decision import Candidate, Decision
 from mla_dispatch.matrix.explain import describe_routing
@@ -77,8 +77,16 @@ class Report:
         return [library for library in self.decision.environment.libraries if FATAL_ON_IMPORT in library.features]
 
     @property
+    def imprecise_rules(self) -> dict[str, float]:
+        """The attention kernels that may be further off than ours, and how far."""
+        rules = load_matrix(self.request.matrix).rules("attend")
+        return {rule.id: rule.tolerance for rule in rules if rule.tolerance and rule.tolerance > MAX_ERROR}
+
+    @property
     def warnings(self) -> list[str]:
-        of_kernels = (warning for decision in self.decisions for warning in _kernel_warnings(decision))
+        of_kernels = (
+            warning for decision in self.decisions for warning in _kernel_warnings(decision, self.imprecise_rules)
+        )
         return list(dict.fromkeys([*self.decision.environment.notes, *of_kernels, *self._other_warnings()]))
 
     def to_dict(self) -> dict[str, Any]:
@@ -105,7 +113,8 @@ class Report:
         yield from describe_routing(decision)
         yield from self.question.caveats
         if (memory := self.memory) and memory.requests == 0:
-            yield "no request's cache fits at this context; lower --max-context, or use an FP8 cache"
+            smaller = ", or use an FP8 cache" * (decision.problem.cache_format == BF16)
+            yield f"no request's cache fits at this context; lower --max-context{smaller}"
         for library in self.fatal_libraries:
             yield (
                 f"{library.module} crashes or hangs on import, and would do so in md.plan. "
@@ -141,7 +150,7 @@ def _describe_kind(kind: Kind, decision: Decision) -> dict[str, Any]:
     return {"name": kind.name, "layers": kind.layers, **described}
 
 
-def _kernel_warnings(decision: Decision) -> Iterator[str]:
+def _kernel_warnings(decision: Decision, imprecise: Collection[str]) -> Iterator[str]:
     yield from decision.notes.values()
     if decision.environment.gpu is None:
         return
@@ -152,7 +161,7 @@ def _kernel_warnings(decision: Decision) -> Iterator[str]:
     if decision.falls_back("attend"):
         yield "attend falls back to torch, which is many times slower than any attention kernel"
     for rule in (band.rule for band in decision.routes.get("attend", ())):
-        if rule.tolerance and rule.tolerance > MAX_ERROR:
+        if rule.id in imprecise:
             exact = next((c.rule.backend for c in decision.candidates["attend"] if not c.rule.tolerance), LAST_RESORT)
             yield (
                 f"attend on {rule.id} may be {rule.tolerance:.0%} off, where our kernels stay within {MAX_ERROR:.1%}. "
