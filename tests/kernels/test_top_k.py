@@ -1,5 +1,7 @@
 """Each path of the CUDA top-k."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -116,6 +118,14 @@ def test_batches_of_any_size_follow_each_other(device, as_sm):
         batch = batch_of([lengths[row % len(lengths)] for row in range(tokens)], device)
         scores = torch.randn(tokens, batch.block_table.shape[1] * 64, device=device)
         assert_same_picks(picked(run, scores, batch), expected_slots(scores, batch), False, tokens)
+
+
+@pytest.mark.parametrize("as_sm", [80, 120])
+def test_a_team_need_not_be_resident_at_once(device, as_sm):
+    binding = binding_for(Problem(md.ModelSpec(16, 64, 2048, 0.1), "bf16"), device, as_sm)
+    run = bind("cuda.top_k", replace(binding, gpu=binding.gpu.model_copy(update={"sm_count": 1024})))
+    batch, scores = batch_of([70001, 100] * 32, device), torch.randn(64, 70016, device=device)
+    assert_same_picks(picked(run, scores, batch), expected_slots(scores, batch), False, "16 blocks a row")
 
 
 @pytest.mark.parametrize("as_sm", [None, 120])
