@@ -203,6 +203,7 @@ kernels:
       checked: {80: compiled, 86: compiled, 89: compiled, 120: compiled, 121: compiled}
       why: >-
         The same launch on mma.sync, with the query in registers: in e4m3 on SM89 and SM12x, and in fp16 elsewhere.
+        The source for those GPUs ran on an SM90.
 
     - id: triton-scores
       code: triton.scores
@@ -249,7 +250,9 @@ kernels:
       needs: *nvrtc
       cudagraph: true
       checked: {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled, 121: compiled}
-      why: Exact, in one launch that reads a row once. Up to 16 blocks share a long row.
+      why: >-
+        Exact, in one launch that reads a row once. Up to 16 blocks share a long row.
+        The source for other GPUs ran on an SM90.
 
     - id: triton-top-k
       code: triton.top_k
@@ -458,7 +461,9 @@ kernels:
       cudagraph: true
       checked: {80: compiled, 86: compiled, 89: compiled, 90: ran, 100: compiled, 103: compiled, 120: compiled,
                 121: compiled}
-      why: Works in groups of 8 or 16 heads, so tensor-parallel ranks do not pay for 64.
+      why: >-
+        Works in groups of 8 or 16 heads, so tensor-parallel ranks do not pay for 64.
+        The source for other GPUs ran on an SM90.
 
     - id: triton-attend
       formerly: [triton-attend-bf16]

@@ -83,7 +83,9 @@ def test_attend(device, name, as_sm, rope_dim, cache_format):
 
 
 @pytest.mark.usefixtures("_every_split")
-@pytest.mark.parametrize(("name", "heads"), [("attend_slim", 8), ("attend_slim", 21), ("attend_wide", 70)])
+@pytest.mark.parametrize(
+    ("name", "heads"), [("attend", 21), ("attend_slim", 8), ("attend_slim", 21), ("attend_wide", 70)]
+)
 @pytest.mark.parametrize("cache_format", [FP8_V4, BF16])
 def test_wide_lists_of_two_pools_end_at_their_last_key(device, name, heads, cache_format):
     spec = md.ModelSpec(heads, 64, 4001, SCALE, 448, value_dim=512, sinks=True, window=130)

@@ -6,6 +6,7 @@ import torch
 from mla_dispatch import reference
 from mla_dispatch.facts import BF16, FP8_V4
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.inputs.cache import allocate
 from mla_dispatch.kernels.variant import example
 from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.samples import Call, Draw
@@ -42,6 +43,32 @@ def test_attend(as_card, device, monkeypatch, layer, splits):
     run = bind("cuda.attend", as_card(LAYERS[layer]))
     for tokens in (1, 6):  # in blocks of 8 heads, and of 16
         assert run_sample(LAYERS[layer], device, Call("attend", tokens, 3000), run)() < 4e-3
+
+
+@pytest.mark.parametrize("layer", ["fp8", "bf16"])
+def test_attend_skips_runs_of_empty_tiles_even_while_they_change(as_card, device, layer):
+    problem, tokens = LAYERS[layer], 140
+    run, layout = bind("cuda.attend", as_card(problem)), problem.kv_layout
+    kv = allocate(problem, device, 4, False, 64).part("kv")
+    layout.fill(kv, layout.encode(*torch.randn(256, 576, device=device).bfloat16().split(512, 1)))
+    q = torch.randn(tokens, problem.spec.num_heads, 576, device=device).bfloat16()
+    lists = torch.randint(256, (5, tokens, 2048), dtype=torch.int32, device=device)
+    lists[torch.rand(lists.shape, device=device) > 0.002] = -1
+    slots, streams = lists[0].clone(), [torch.cuda.Stream(device) for _ in range(2)]
+    graphs = [torch.cuda.CUDAGraph() for _ in streams]
+    with torch.cuda.graph(graphs[0]):
+        outs = [run(AttendArgs(kv, q, slots))[0] for _ in range(20)]
+    with torch.cuda.graph(graphs[1]):
+        for turn in range(500):
+            torch.add(lists[turn % len(lists)], 0, out=slots)
+    torch.cuda.synchronize(device)
+    for stream, graph in zip(streams, graphs, strict=True):
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize(device)
+    assert all(out.isfinite().all() for out in outs)
+    graphs[0].replay()
+    assert reference.relative_error(outs[0], reference.attend(kv, q, slots, 0.1, 512)[0]) < 4e-3
 
 
 def test_attend_reads_every_e4m3_code_exactly(as_card, device):

@@ -12,26 +12,27 @@ from mla_dispatch.ops.binding import Binding
 from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
-TEAMS, TEAM_WARPS = 2, 4
+THREADS = 384
 LINE_BYTES = 128
-STAGES = 2  # of each team; a third fits on some GPUs, and is no faster
+LOGIT_BYTES = 1024  # of a head
+STATE_BYTES = 896
+STAGES = 2  # a third fits on some GPUs, and is no faster
 # The heads of a block -> the most groups of heads for which it beats a larger one.
 BLOCK_HEADS = {8: 4, 16: math.inf}
-# format -> a team's keys of one tile, and the bytes of a key's scales in shared memory
-TEAM_TILES = {FP8_DS_MLA: (32, 16), FP8_V4: (32, 16), BF16: (16, 0)}
+# format -> the keys of a tile, and the bytes of a key's scales in shared memory
+TILES = {FP8_DS_MLA: (64, 16), FP8_V4: (64, 16), BF16: (32, 0)}
 
 
 def tiling(problem: Problem, heads: int) -> attention.Tiling:
     layout = problem.kv_layout
-    keys, scale_bytes = TEAM_TILES[layout.name]
+    keys, scale_bytes = TILES[layout.name]
     stage_bytes = keys * (round_up(layout.region_bytes[0] - scale_bytes, LINE_BYTES) + scale_bytes)
-    partial_logits = TEAM_WARPS * heads * keys * 4
     defines = attention.cache_defines(problem, BLOCK_HEADS=heads, STAGES=STAGES)
-    shared_bytes = TEAMS * (STAGES * stage_bytes + partial_logits)
-    program = Program("portable/attend.cu", attention.ARGUMENTS, TEAMS * TEAM_WARPS * 32, shared_bytes, defines)
+    shared_bytes = STAGES * stage_bytes + heads * LOGIT_BYTES + STATE_BYTES
+    program = Program("portable/attend.cu", attention.ARGUMENTS, THREADS, shared_bytes, defines)
     if problem.spec.num_heads <= heads:
-        return attention.Tiling(program, heads, TEAMS * keys, attention.MEMORY_BOUND_PACE)
-    return attention.Tiling(program, heads, TEAMS * keys, most_groups=BLOCK_HEADS[heads])
+        return attention.Tiling(program, heads, keys, attention.MEMORY_BOUND_PACE)
+    return attention.Tiling(program, heads, keys, most_groups=BLOCK_HEADS[heads])
 
 
 def variants(gpu: Gpu) -> list[Variant]:

@@ -1,102 +1,114 @@
-// How a team of attend.cu gathers its rows. The build also defines BLOCK_HEADS.
+// The shared memory of attend.cu. The build also defines BLOCK_HEADS and STAGES.
 #pragma once
 #include "common/rows.cuh"
 
-constexpr int HEADS = BLOCK_HEADS, HALVES = HEADS / 8;  // a fragment has room for two halves of eight heads
-constexpr int TEAMS = 2, WARPS = 4, TEAM_THREADS = 32 * WARPS;
-constexpr int KEYS = FP8 ? 32 : 16, GROUPS = KEYS / 16;  // of one team's part of a tile
+constexpr int HEADS = BLOCK_HEADS, OCTETS = HEADS / 8, HEAD_PAIRS = HEADS / 2;
+constexpr int WARPS = 8, LOADER_WARPS = 4, KEYS = FP8 ? 64 : 32, KEY_PAIRS = KEYS / 2;
+constexpr int SPANS = V4 ? 2 : 1;  // runs of columns that share a scale, in a quarter of a row
 
-// Rows are cut into lines of 128 bytes. A panel is the same line of every key, swizzled.
-constexpr int PANEL_BYTES = KEYS * 128;
-constexpr int LATENT_PANELS = FP8 ? 4 : 8;
+// Whether the copy engine brings the rows. It cannot swizzle them, and padding would double a bf16 row's requests to
+// L2.
+#define WHOLE_ROWS (SM >= 90 && FP8 && !V4)
 
-using Work = Share<HEADS, TEAMS * KEYS>;
+constexpr int LATENT_LINES = FP8 ? 4 : 8;  // of 128 bytes; the RoPE part is one more
 
+using Work = Share<HEADS, KEYS>;
+
+// Either layout spares ldmatrix bank conflicts on eight adjacent keys, and on every second of sixteen.
+// An address is that of a 16-byte chunk. `more_chunks` has no bit in common with `chunk`, and a group is 16 keys.
 struct alignas(128) Stage {
-  u8 panels[LATENT_PANELS + ROPE][PANEL_BYTES];
+  static INLINE int bank_of(int key) { return key / 2 % 8 ^ key % 2 * 4; }
+
+#if WHOLE_ROWS
+  u8 rows[KEYS][PITCH];
+
+  INLINE const u8* row(int key) const { return rows[key / 16 * 16 + key % 2 * 8 + bank_of(key)]; }
+  INLINE const uint4& scales(int key) const { return *(const uint4*)(row(key) + LATENT); }
+
+  INLINE u32 address(int line, int key, int chunk, int more_chunks = 0, int more_groups = 0) const {
+    const int offset = (line == LATENT_LINES ? ROPE_OFFSET : 128 * line) + 16 * (chunk + more_chunks);
+    return shared_address(row(key)) + offset + more_groups * 16 * PITCH;
+  }
+#else
+  static constexpr int PANEL_BYTES = KEYS * 128;  // the same line of every key
+
+  u8 panels[LATENT_LINES + ROPE][PANEL_BYTES];
 #if FP8
-  u8 scales[KEYS][16];
+  uint4 scales_by_key[KEYS];
+
+  INLINE const uint4& scales(int key) const { return scales_by_key[key]; }
+#endif
+
+  INLINE u32 address(int line, int key, int chunk, int more_chunks = 0, int more_groups = 0) const {
+    const u32 offset = 128 * key + 16 * (chunk ^ bank_of(key));
+    return shared_address(panels) + line * PANEL_BYTES + (offset ^ 16 * more_chunks) + more_groups * 16 * 128;
+  }
 #endif
 };
 
-INLINE int team() { return threadIdx.x / TEAM_THREADS; }
-INLINE int warp_in_team() { return threadIdx.x / 32 % WARPS; }
-INLINE void team_sync() { asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(TEAM_THREADS) : "memory"); }
+INLINE u32 warp_number() { return threadIdx.x / 32; }
+INLINE u32 lane_number() { return threadIdx.x % 32; }
 
-// Gives each lane its key's slot, tile after tile. Reading several at once lets a run of empty tiles pass quickly.
-struct SlotQueue {
-  static constexpr int TILES = 4;
-  int ready[TILES], arriving[TILES];
+// An mbarrier that SM80 can use too. Each phase ends when its warps have arrived.
+struct Signal {
+  u64 state;
 
-  static INLINE int key() { return team() * KEYS + threadIdx.x % KEYS; }
-
-  static INLINE void prefetch_first(const Work& work) {
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile)
-      if (const int* address; work.find_slot(tile, key(), address)) prefetch(address);
+  INLINE void initialize(int warps) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps) : "memory");
   }
 
-  INLINE void load(const Work& work, int first) {
-#pragma unroll
-    for (int i = 0; i < TILES; ++i) arriving[i] = work.slot(first + i, key());
+  INLINE void arrive() {
+    __syncwarp();
+    if (lane_number() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  INLINE int pop(u32 tile) {
-    if (tile % TILES == 0) {
-#pragma unroll
-      for (int i = 0; i < TILES; ++i) ready[i] = arriving[i];
-    }
-    const int slot = ready[0];
-#pragma unroll
-    for (int i = 1; i < TILES; ++i) ready[i - 1] = ready[i];
-    return slot;
+  // Makes the phase wait for the copies that this thread has started, too.
+  INLINE void include_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  INLINE void look_ahead(const Work& work, u32 tile) {
-    if (tile % TILES == 1 && tile - 1 + TILES < work.tiles) load(work, tile - 1 + TILES);
+  INLINE void await(u32 parity) {
+    if constexpr (SM >= 90)
+      asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                       shared_address(this)),
+                   "r"(parity)
+                   : "memory");
+    else
+      asm volatile("{ .reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                       shared_address(this)),
+                   "r"(parity)
+                   : "memory");
   }
 };
 
-// Eight adjacent threads copy a row. A slot outside the cache gives zeros.
-INLINE void copy_rows(Stage& stage, const Pool& pool, int slot, u32 valid) {
-  const int thread = threadIdx.x % TEAM_THREADS, part = thread % 8;
-  const u8* own_row = pool.row(slot);
-#pragma unroll
-  for (int group = 0; group < GROUPS; ++group) {
-    const int key = 16 * group + thread / 8;
-    const u8* source = (const u8*)__shfl_sync(ALL_LANES, (u64)own_row, key) + 16 * part;
-    const u32 target = shared_address(stage.panels) + swizzled(key, part);
-    const bool held = valid >> key & 1;
-#pragma unroll
-    for (int line = 0; line < LATENT_PANELS; ++line)
-      if (!V4 || 128 * line + 16 * part < LATENT) copy_or_zero(target + line * PANEL_BYTES, source + 128 * line, held);
-    if (ROPE) copy_or_zero(target + LATENT_PANELS * PANEL_BYTES, source + ROPE_OFFSET, held);
-  }
-#if FP8
-  if (thread / 32 != thread % 32 / 8) return;  // each warp takes the scales of eight keys
-  const u32 target = shared_address(stage.scales[thread % 32]);
-  if (V4) copy_8_or_zero(target, pool.footer(slot), pool.holds(slot));
-  else copy_or_zero(target, own_row + LATENT, pool.holds(slot));
-#endif
-}
+// What goes round the ring with a tile. The last one has no valid key.
+struct StageState {
+  Signal filled, emptied;
+  u8 valid[8];  // bit k: key k is in the cache
 
-// A team's tiles on their way from memory.
-struct Ring {
-  SlotQueue slots;
-  u32 valid[STAGES] = {};  // oldest first; bit k: key k is in the cache
-
-  // Starts the copy of the next tile.
-  INLINE void fill(const Work& work, Stage& stage, int tile) {
-#pragma unroll
-    for (int i = 1; i < STAGES; ++i) valid[i - 1] = valid[i];
-    u32& held = valid[STAGES - 1] = 0;
-    if (tile < work.tiles) {
-      const int slot = slots.pop(tile);
-      const Pool pool = work.pool(tile);
-      held = __ballot_sync(ALL_LANES, pool.holds(slot));
-      if (held) copy_rows(stage, pool, slot, held);
-      slots.look_ahead(work, tile);
-    }
-    commit_copies();
-  }
+  INLINE u64 valid_keys() const { return KEYS == 64 ? *(const u64*)valid : *(const u32*)valid; }
 };
+
+struct Shared {
+  Stage stages[STAGES];
+  // Of two keys and two heads. The warp that adds up a pair of heads leaves their weights in the same place.
+  float4 partial_logits[QUARTERS][HEAD_PAIRS][32];
+  StageState states[STAGES];
+  float2 decays[HEAD_PAIRS];
+  float norms[HEADS], lses_log2[HEADS], largest_sums[HEADS][WARPS];
+
+  INLINE float4& logits(int quarter, int head_pair, int key_pair) {
+    return partial_logits[quarter][head_pair][key_pair ^ head_pair % 4 * 2];
+  }
+
+  // Of a head's weights for eight keys, times the scales of a span. The next head's are at this ^ NEXT_HEAD.
+  static constexpr u32 NEXT_HEAD = 128 + 16;
+  static INLINE u32 weights_offset(u32 head, u32 chunk) {
+    return head / 2 * 512 + head % 2 * 128 + 16 * (chunk ^ head % 8);
+  }
+  INLINE u8* weights(int span) { return (u8*)(partial_logits[span / SPANS][0] + span % SPANS * 16); }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
+
+// For all warps but the loaders.
+INLINE void sync_warps() { asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory"); }
