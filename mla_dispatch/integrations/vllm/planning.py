@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import max_decode_query_len
 
 from mla_dispatch.facts import FP8_DS_MLA, Scales
 from mla_dispatch.inputs.cache import Cache
@@ -47,6 +48,8 @@ def plan_for(
 
     def prepare(plan: Plan) -> None:
         _bind_for_engine_caches(plan, {page_size, other_page_size or page_size}, cache_scales(config))
+        if config.kernel_config.enable_jit_warmup and device.type == "cuda":  # else a request would wait for NVRTC
+            plan.warmup(max_next_n=max_decode_query_len(config))
         logger.info("mla-dispatch chose:\n%s", plan.explain())
 
     ranks, earlier = get_tp_group(), plans_in(config)
