@@ -123,6 +123,7 @@ class Engine:
         """Prompts beside decodes, in a batch that shrinks through the graphs' sizes. Then the same texts as prompts."""
         texts = [self._text(min(length, self.longest)) for length in MIXED_PROMPTS]
         sampling = [greedy(min(40 + 8 * number, self.longest - 1), logprobs=0) for number in range(len(texts))]
+        self._generate([text[: len(text) // 2] for text in texts[1::2]], greedy(1))  # these will hit the prefix cache
         decoded, reread = [], []
         for text, output in zip(texts, self._generate(texts, sampling), strict=True):
             (new,) = output.outputs
