@@ -20,6 +20,7 @@ from vllm.platforms import current_platform
 
 from mla_dispatch.errors import ConfigError
 from mla_dispatch.inputs.cache import Cache
+from mla_dispatch.integrations.vllm import converted
 from mla_dispatch.integrations.vllm.metadata import Step
 from mla_dispatch.integrations.vllm.options import V32, WAY_OUT
 from mla_dispatch.integrations.vllm.planning import cache_scales, plan_for, wrapped
@@ -85,6 +86,7 @@ class DispatchAttention(SparseMLACommonImpl):
         if gathered > 1:  # vLLM hands `forward_mqa` several ranks' heads, and sorts out the results itself
             self._gathered_plan = plan(_attention_alone(spec, gathered), share_workspace=self.plan)
         self.dispatch_plans = self.plan, self._gathered_plan
+        self.converts_prompts = plain and converted.suits(self.plan)
 
     def select(
         self, cache_name: str, q: Tensor, key: Tensor | None, weights: Tensor, slots: Tensor, dense_layer: str
@@ -133,7 +135,14 @@ class DispatchAttention(SparseMLACommonImpl):
         slots = self.topk_indices_buffer[attn_metadata.first_row : attn_metadata.first_row + tokens]
         if self.need_to_return_lse_for_decode:
             return plan.attend(cache, q, slots, return_lse=True)
-        return plan.attend(cache, q, slots, sink=sink), None
+        if attn_metadata.to_convert is None or not isinstance(q, tuple):
+            return plan.attend(cache, q, slots, sink=sink), None
+        (first, table), (latent, rope) = attn_metadata.to_convert, q
+        out = latent.new_empty(latent.shape)
+        plan.attend(cache, (latent[:first], rope[:first]), slots[:first], out=out[:first])
+        prompts = latent[first:], rope[first:]
+        converted.attend(kv_c_and_k_pe_cache, table, prompts, slots[first:], self.scale, out[first:])
+        return out, None
 
     def _spec(self, model: Any) -> ModelSpec:
         return ModelSpec(
@@ -150,7 +159,8 @@ class DispatchAttention(SparseMLACommonImpl):
     def _index(self, cache_name: str, q: Tensor) -> tuple[Step, Cache] | None:
         """None in the run from which vLLM sizes its caches. That skips attention, so it is shown the memory."""
         if not get_forward_context().attn_metadata:
-            rows = 3 if self.supports_dense_mha_prefill or self.use_shardq else 2  # queries, outputs and their copies
+            copies = self.supports_dense_mha_prefill or self.use_shardq or self.converts_prompts
+            rows = 3 if copies else 2  # queries, outputs and their copies
             q.new_empty((rows, len(q), self.num_heads * self.dcp_world_size, self.head_size), dtype=torch.bfloat16)
             return None
         step, _, index, _ = get_attention_context(cache_name)

@@ -23,6 +23,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.errors import CaptureError, InputError
 from mla_dispatch.inputs.batch import Batch
+from mla_dispatch.integrations.vllm.converted import Prompts, worth_converting
 from mla_dispatch.integrations.vllm.options import is_adaptive
 from mla_dispatch.integrations.vllm.planning import plans_in
 from mla_dispatch.integrations.vllm.prompts import PromptBuilder
@@ -43,7 +44,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Step(AttentionMetadata):
-    """All but `parts` and `first_row` is there because vLLM's layers read it."""
+    """All but `parts`, `first_row` and `to_convert` is there because vLLM's layers read it."""
 
     parts: list[Part]
     slot_mapping: Tensor
@@ -56,6 +57,7 @@ class Step(AttentionMetadata):
     prefill: Any = None
     shardq: Any = None
     first_row: int = 0
+    to_convert: Prompts | None = None
 
     decode = None
     num_prefills = num_prefill_tokens = 0
@@ -85,6 +87,7 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
             self._trimmed_lens = torch.zeros(most, dtype=torch.int32, device=device)
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._shards_prompts = any(getattr(layer, "use_shardq", False) for layer in layers)
+        self._converts = getattr(getattr(layers[0], "impl", None), "converts_prompts", False)
         self._prompts = None
         if hasattr(layers[0], "prefill_backend") and (layers[0].prefill_backend or self._shards_prompts):
             self._prompts = PromptBuilder(kv_cache_spec, layer_names, vllm_config, device)
@@ -119,6 +122,10 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
             elif stock.prefill is not None and stock.prefill.route is SparseMLAPrefillRoute.DENSE_MHA:
                 step.prefill = stock.prefill
                 step.num_decodes, step.num_decode_tokens = stock.num_decodes, stock.num_decode_tokens
+        if self._converts and not split and step.prefill is None:
+            page, decodes = self._positions_per_page, self._count_decodes(query_lens)
+            used = self._table(common)[:, : ceil_div(common.max_seq_len, page)]
+            step.to_convert = worth_converting(used, common.seq_lens, page, query_lens, decodes)
         return step
 
     def _table(self, common: CommonAttentionMetadata) -> Tensor:
