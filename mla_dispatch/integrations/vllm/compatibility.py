@@ -111,5 +111,17 @@ KNOWN: Known = {
         ),
     },
     "models.deepseek_v32.attention": {"DeepseekV32Attention": "_sparse_indexer_and_attn"},
+    "models.deepseek_v32.common.kernels": {
+        "fused_q": (
+            "positions q_pe q_pe_cos_sin_cache index_q index_q_cos_sin_cache ql_nope q_scale index_weights "
+            "index_weights_softmax_scale index_weights_head_scale has_indexer index_rope_interleave quantize_mqa"
+        ),
+    },
+    "_custom_ops": {
+        "cp_gather_and_upconvert_fp8_kv_cache": (
+            "src_cache dst block_table workspace_starts batch_size seq_starts host_cache host_row_ids device_row_ids"
+        ),
+        "concat_mla_q": "ql_nope q_pe q_out",
+    },
     "compilation.breakable_cudagraph": {"eager_break_during_capture": "fn"},
 }

@@ -16,9 +16,11 @@ from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from mla_dispatch.errors import ConfigError
+from mla_dispatch.integrations.common.wrapping import wrap
 from mla_dispatch.integrations.vllm.backend import DispatchBackend
 from mla_dispatch.integrations.vllm.options import WAY_OUT, is_ours
 from mla_dispatch.integrations.vllm.planning import plans_in
+from mla_dispatch.integrations.vllm.queries import prepare_queries
 
 OP_NAME = "mla_dispatch_select"
 PLAIN_ARGUMENTS = 8  # the op's later parameters serve other models
@@ -51,6 +53,8 @@ class DispatchIndexer(SparseAttnIndexer):
         _split_graphs_at_our_op(config)
         if FUSED_MODEL in sys.modules:  # it builds this op, and then calls the function behind it directly
             vars(sys.modules[FUSED_MODEL])["sparse_attn_indexer"] = _fused_model_indexer
+            if not hasattr(sys.modules[FUSED_MODEL].fused_q, "__wrapped__"):
+                wrap(sys.modules[FUSED_MODEL], "fused_q", prepare_queries)
 
     def forward(self, hidden_states: Tensor, q_quant: Tensor, k: Tensor | None, weights: Tensor) -> Tensor:
         if not self._ours:
