@@ -80,9 +80,14 @@ def test_the_merge_has_a_thread_for_every_part():
     for count in range(2, merge.MOST_SPLITS + 1):
         for rows in (1, 13, 4000):
             program, blocks, lanes = merge.plan_merge(rows, count, 132)
-            assert lanes in (1, 2, 4)
+            assert lanes in (1, 2, 4, 8)
             assert lanes * merge.MOST_PARTS_EACH >= count
             assert 0 <= blocks * program.threads - rows * merge.ROW_CHUNKS * lanes < program.threads
+
+
+def test_the_merge_adds_a_batch_invariant_row_in_one_order():
+    for count in range(2, attention.Tiling._field_defaults["invariant_splits"] + 1):
+        assert {merge.plan_merge(rows, count, 132)[2] for rows in (1, 8, 16, 4096)} == {1}
 
 
 @pytest.mark.parametrize(("next_n", "expected"), [(0, [0]), (1, [1]), (3, [1, 3]), (4, [1, 2, 4]), (6, [1, 2, 3, 0])])

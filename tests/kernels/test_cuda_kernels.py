@@ -156,6 +156,17 @@ def test_the_parts_of_a_row_hold_the_largest_fp8_value(device, name):
     assert_attends(kernel_for(name, problem, device), kv, q, torch.arange(2048, device=device).int()[None])
 
 
+@pytest.mark.usefixtures("_every_split")
+def test_the_parts_of_a_slim_row_hold_the_smallest_fp8_values(device):
+    problem = Problem(md.ModelSpec(16, 64, 8192, SCALE), "fp8_ds_mla")
+    kv = random_cache(problem, device)
+    kv[..., :512] &= 0x87  # subnormal
+    kv[..., 512:528].view(torch.float32).fill_(1.3)
+    q = 8 * torch.randn(2, 16, 576, device=device).bfloat16()  # so that a few keys make up each sum
+    slots = torch.randint(SLOTS, (2, 8192), dtype=torch.int32, device=device)
+    assert_attends(kernel_for("attend_slim", problem, device), kv, q, slots)
+
+
 @pytest.mark.parametrize("name", ["attend", "attend_slim", "attend_wide"])
 @pytest.mark.parametrize(("query_gain", "cache_gain"), [(1e6, 1e-6), (1e-7, 1e7), (1e5, 1.0), (0.0, 1.0), (1.0, 0.0)])
 @pytest.mark.parametrize("cache_format", CACHE_FORMATS)

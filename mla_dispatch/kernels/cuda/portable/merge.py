@@ -21,6 +21,7 @@ PART_BYTES = VALUE_BYTES + 32
 MOST_SPLITS = 32
 ROW_CHUNKS = 64
 MOST_PARTS_EACH = 8
+FEW_THREADS = 2048
 # The merge uses no shared memory. Asking for some keeps its blocks from crowding onto the first SMs that fall idle.
 SMALL, LARGE = (Program("portable/merge.cu", ARGUMENTS, threads, 48 * 1024) for threads in (64, 256))
 
@@ -28,6 +29,9 @@ SMALL, LARGE = (Program("portable/merge.cu", ARGUMENTS, threads, 48 * 1024) for 
 def plan_merge(rows: int, splits: int, sm_count: int) -> tuple[Program, int, int]:
     """Also gives the blocks, and the threads that share the parts of one chunk of a row."""
     lanes = 1 << ((splits - 1) // MOST_PARTS_EACH).bit_length()
+    # Never from one lane: batch-invariant plans have so few parts, and their order must not depend on the rows.
+    if lanes > 1 and rows * ROW_CHUNKS * lanes <= FEW_THREADS:
+        lanes *= 2
     threads = rows * ROW_CHUNKS * lanes
     program = SMALL if threads <= 2 * sm_count * SMALL.threads else LARGE
     return program, ceil_div(threads, program.threads), lanes

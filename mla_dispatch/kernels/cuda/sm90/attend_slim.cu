@@ -11,29 +11,31 @@
 
 extern "C" __global__ void __launch_bounds__(384, 1) attend_slim(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 memory[];
-  Shared& shared = *(Shared*)memory;
-  const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  if (threadIdx.x < STAGES) {
-    StageState& state = shared.states[threadIdx.x];
-    state.filled.initialize(WARPS), state.weighed.initialize(WARPS), state.emptied.initialize(WARPS);
+  const u32 base = shared_address(memory);  // as `settled`, but into a uniform register
+  Shared& shared = *(Shared*)(SPARE_REGISTERS ? __cvta_shared_to_generic(__reduce_max_sync(ALL_LANES, base)) : memory);
+  const Work work(args);
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (is_elected()) {  // in all warps, since one would set up its lanes' barriers in turn
+    for (u32 i = warp; i < StageState::BARRIERS * STAGES; i += 3 * WARPS)
+      (&shared.states[i / StageState::BARRIERS].filled)[i % StageState::BARRIERS].initialize(WARPS);
+    shared.may_read = false;
     publish_to_async();
   }
-  __syncthreads();
-  if (role == 0) {
-    grow_registers<232>();
-    const Work work(args);
-    follow_previous_kernel();
-    run_scorer(work, shared);
-  } else if (role == 1) {
-    grow_registers<HEADS == 32 ? 216 : 192>();
-    const Work work(args);
-    follow_previous_kernel();
+  if (warp >= 2 * WARPS) {
+    shrink_registers<HEADS == 32 ? 56 : 80>();
+    const SlotPair first_slots(work, 0);
+    warm_up(work, first_slots);
+    barrier_wait(START_BARRIER, 3);
+    run_loader(work, shared, first_slots);
+  } else if (warp >= WARPS) {
+    barrier_wait(START_BARRIER, 3);
+    grow_registers<HEADS == 32 ? 216 : 184>();
+    watch_slots(work, shared);
     run_adder(work, shared);
   } else {
-    shrink_registers<HEADS == 32 ? 56 : 80>();
-    const Work work(args);
-    prefetch_slots(work);
-    follow_previous_kernel();
-    run_loader(work, shared);
+    prefetch_query(work);
+    barrier_wait(START_BARRIER, 3);
+    grow_registers<HEADS == 32 ? 232 : 240>();
+    run_scorer(work, shared);
   }
 }

@@ -12,27 +12,37 @@ from mla_dispatch.probing.environment import Gpu
 from mla_dispatch.problem import Problem
 
 KEYS = 64
-STAGES = 3  # a fourth fits beside 16 heads, and is slower
 # format -> the heads of a block -> the most groups of heads for which it beats a larger one.
 BLOCK_HEADS = {FP8_DS_MLA: {8: 4, 16: 16, 32: math.inf}, FP8_V4: {8: 4, 16: math.inf}, BF16: {8: 4, 16: math.inf}}
+STAGGERED = (
+    FP8_DS_MLA,
+    16,
+)  # the only format and heads that gain by it. They get a fourth stage to hold a tile back in
+STATE_BYTES = {FP8_DS_MLA: 7168, FP8_V4: 7168, BF16: 5120}
 ARITHMETIC_BOUND_PACE = 0.85
+
+
+def _program(problem: Problem, heads: int) -> Program:
+    layout = problem.kv_layout
+    staggered = (layout.name, heads) == STAGGERED
+    stages, query_panels = 4 if staggered else 3, problem.spec.head_dim // 64
+    # A panel is 128 bytes a head: the weights, and the query that an FP8 block keeps.
+    tile_bytes, panels = {
+        FP8_DS_MLA: (attention.padded_tile_bytes(problem, KEYS), 4 * stages + query_panels),
+        FP8_V4: (attention.padded_tile_bytes(problem, KEYS), 8 * stages + query_panels),
+        BF16: (KEYS * layout.row_bytes, stages),
+    }[layout.name]
+    shared_bytes = stages * tile_bytes + panels * heads * 128 + STATE_BYTES[layout.name]
+    defines = attention.cache_defines(problem, BLOCK_HEADS=heads, STAGES=stages, STAGGERED=staggered)
+    return Program("sm90/attend_slim.cu", attention.ARGUMENTS, 384, shared_bytes, defines)
 
 
 def tilings(problem: Problem) -> list[attention.Tiling]:
     """Smallest blocks first, and only those that some batch would take."""
     found: list[attention.Tiling] = []
     layout, num_heads = problem.kv_layout, problem.spec.num_heads
-    # A panel is 128 bytes a head: the weights, and the query that an FP8 block keeps.
-    tile_bytes, panels = {
-        FP8_DS_MLA: (attention.padded_tile_bytes(problem, KEYS), 4 * STAGES + problem.spec.head_dim // 64),
-        FP8_V4: (attention.padded_tile_bytes(problem, KEYS), 8 * STAGES + problem.spec.head_dim // 64),
-        BF16: (KEYS * layout.row_bytes, STAGES),
-    }[layout.name]
     for heads, most_groups in BLOCK_HEADS[layout.name].items():
-        shared_bytes = STAGES * tile_bytes + panels * heads * 128 + 4096
-        defines = attention.cache_defines(problem, BLOCK_HEADS=heads, STAGES=STAGES)
-        program = Program("sm90/attend_slim.cu", attention.ARGUMENTS, 384, shared_bytes, defines)
-        tiling = attention.Tiling(program, heads, KEYS, persistent=True)
+        tiling = attention.Tiling(_program(problem, heads), heads, KEYS, persistent=True)
         if num_heads <= heads:
             heavy = heads == 32 or layout.name == FP8_V4
             return [*found, tiling._replace(lone_pace=ARITHMETIC_BOUND_PACE if heavy else attention.MEMORY_BOUND_PACE)]

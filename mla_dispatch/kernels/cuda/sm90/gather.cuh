@@ -40,6 +40,15 @@ struct Mbarrier {
     arrive(rows);
   }
 
+  INLINE bool has_passed(u32 parity) {
+    int passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return passed;
+  }
+
   INLINE void await(u32 parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -59,13 +68,16 @@ struct RingCursor {
   }
 };
 
-// Has the copy engine bring a row. A slot outside the cache gives zeros.
-INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
-  const void* row = pool.holds(slot) ? (const void*)pool.row(slot) : zero_row;
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(target)),
+// Has the copy engine bring a row.
+INLINE void copy_row(u32 target, const void* row, Mbarrier& filled) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
                : "memory");
+}
+
+// A slot outside the cache gives zeros.
+INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
+  copy_row(shared_address(target), pool.holds(slot) ? (const void*)pool.row(slot) : zero_row, filled);
 }
 
 // For code that seldom runs. The compiler would otherwise work its addresses out once, and spill them.

@@ -6,16 +6,23 @@
 // 16m + 2 (lane / 4) and the next; from bf16, 16m + lane / 4 and the eighth after it.
 using Sums = float[8][OCTETS][4];
 
+// Where a thread reads every tile.
+struct Places {
+  const PanelReader reader;
+  const u32 warp = settled_by_warp(warp_in_group());
+  const u32 fp8_row = settled(threadIdx.x % 32 * PITCH + warp_in_group() * 128);
+};
+
 INLINE bool holds_bf16(int m) { return !FP8 || (V4 && m >= 4 && warp_in_group() == WARPS - 1); }
 
 // These two add to sums[FIRST] and the COUNT - 1 after it. `address` finds a 16-byte chunk of their columns.
 template <int FIRST, int COUNT, typename Address>
-INLINE void add_bf16_values(Sums& sums, const u8* panel, Address address) {
+INLINE void add_bf16_values(Sums& sums, const u8* panel, const Places& places, Address address) {
   const int lane = threadIdx.x % 32, key = lane / 16 * 8 + lane % 8;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     u32 weights[OCTETS][4];
-    load_half_panel(weights, panel, half);
+    places.reader.load(weights, panel, half);
 #pragma unroll
     for (int i = 0; i < 2 * COUNT; ++i) {
       const int step = i / COUNT, m = i % COUNT;
@@ -29,12 +36,12 @@ INLINE void add_bf16_values(Sums& sums, const u8* panel, Address address) {
 }
 
 template <int FIRST, int COUNT>
-INLINE void add_fp8_values(Sums& sums, const u8* panel, u32 tile) {
-  const u32 row = tile + threadIdx.x % 32 * PITCH + warp_in_group() * 128 + 16 * FIRST;
+INLINE void add_fp8_values(Sums& sums, const u8* panel, const Places& places, u32 tile) {
+  const u32 row = tile + places.fp8_row + 16 * FIRST;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     u32 weights[OCTETS][4], bytes[COUNT][4];
-    load_half_panel(weights, panel, half);
+    places.reader.load(weights, panel, half);
 #pragma unroll
     for (int m = 0; m < COUNT; ++m) load_transposed(bytes[m], row + 32 * half * PITCH + 16 * m);
 #pragma unroll
@@ -49,18 +56,18 @@ INLINE void add_fp8_values(Sums& sums, const u8* panel, u32 tile) {
   }
 }
 
-INLINE void add_values(Sums& sums, const Shared& shared, int stage) {
-  const u32 tile = shared_address(shared.tiles[stage]), warp = warp_in_group();
+INLINE void add_values(Sums& sums, const Shared& shared, const Places& places, int stage) {
+  const u32 tile = shared_address(shared.tiles[stage]), warp = places.warp;
   const auto* panels = shared.weights[stage];
   if constexpr (V4) {
-    add_fp8_values<0, 4>(sums, panels[2 * warp], tile);
+    add_fp8_values<0, 4>(sums, panels[2 * warp], places, tile);
     const auto rope = [&](int key, int chunk) { return tile + key * PITCH + ROPE_OFFSET + 16 * chunk; };
-    if (holds_bf16(4)) add_bf16_values<4, 4>(sums, panels[2 * warp + 1], rope);
-    else add_fp8_values<4, 4>(sums, panels[2 * warp + 1], tile);
+    if (holds_bf16(4)) add_bf16_values<4, 4>(sums, panels[2 * warp + 1], places, rope);
+    else add_fp8_values<4, 4>(sums, panels[2 * warp + 1], places, tile);
   } else if constexpr (FP8) {
-    add_fp8_values<0, 8>(sums, panels[warp], tile);
+    add_fp8_values<0, 8>(sums, panels[warp], places, tile);
   } else {
-    add_bf16_values<0, 8>(sums, panels[0], [&](int key, int chunk) {
+    add_bf16_values<0, 8>(sums, panels[0], places, [&](int key, int chunk) {
       return tile + (2 * warp + chunk / 8) * PANEL_BYTES + swizzled(key, chunk % 8);
     });
   }
@@ -78,7 +85,11 @@ INLINE void rescale(Sums& sums, const StageState& state) {
 // Lane 4i + t works out what concerns the i-th head of those that lane t holds.
 INLINE int concluded_head(int lane) { return held_head(lane / 4 % HELD, lane); }
 
-INLINE float largest_sum(const Sums& sums, int lane) {
+// Weights that hold their scales have a limit, and so has e4m3. For a few tiles, that is close enough to spare a
+// search.
+INLINE float bound_on_sums(const Sums& sums, int tiles, int lane) {
+  constexpr float TILE_LIMIT = KEYS * 448 * WEIGHT_GAIN * (1 << (int)RunningSoftmax::SLACK);
+  if (FP8 && !V4 && tiles <= 16) return tiles * TILE_LIMIT;
   float own = 0;
 #pragma unroll
   for (int i = 0; i < HELD; ++i) {
@@ -93,14 +104,14 @@ INLINE float largest_sum(const Sums& sums, int lane) {
 
 // Also gives the share's last stage back.
 template <bool IS_PART>
-INLINE void store(const Work& work, const Sums& sums, StageState& state, float sink) {
+INLINE void store(const Work& work, const Sums& sums, StageState& state, float sink, int tiles) {
   const int thread = thread_in_group_anew(), lane = thread % 32, own_head = concluded_head(lane);
   const float4 x = state.totals[own_head];
   float lse_log2;
   const float norm =
       finish_softmax(state.tops[own_head], x.x + x.y + x.z + x.w, sink, lse_log2) * (FP8 ? 1 / WEIGHT_GAIN : 1);
   state.emptied.arrive();
-  const F16Range range = {IS_PART ? largest_sum(sums, lane) : 0};
+  const F16Range range = {IS_PART ? bound_on_sums(sums, tiles, lane) : 0};
   const float own_gain = IS_PART ? range.gain() : norm;
 
   const bool odd = lane / 4 % 2;
@@ -125,6 +136,9 @@ INLINE void store(const Work& work, const Sums& sums, StageState& state, float s
 
 INLINE void run_adder(Work work, Shared& shared) {
   RingCursor cursor;
+  const Places places;
+  u32 conclusions = 0;  // bit s: the parity of stage s's next one
+  follow_previous_kernel();
   do {
     if (!FP8) {  // the query comes round first
       shared.states[cursor.stage].weighed.await(cursor.parity);
@@ -132,18 +146,25 @@ INLINE void run_adder(Work work, Shared& shared) {
       cursor.advance();
     }
     Sums sums = {};
+    int tiles = 0;  // that had keys
     const float sink = work.sink(concluded_head(threadIdx.x % 32));
-    for (bool last = false; !last; cursor.advance()) {
+    for (;; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.weighed.await(cursor.parity);
-      if (state.valid) {
-        if (state.rescale) rescale(sums, state);
-        add_values(sums, shared, cursor.stage);
+      const TileNote note = state.note;
+      if (note.has_keys()) {
+        if (note.rescale) rescale(sums, state);
+        add_values(sums, shared, places, cursor.stage);
+        ++tiles;
       }
-      last = state.last;
-      if (!last) state.emptied.arrive();
-      else if (work.is_part()) store<true>(work, sums, state, sink);
-      else store<false>(work, sums, state, sink);
+      if (note.last) break;
+      state.emptied.arrive();
     }
+    StageState& state = shared.states[cursor.stage];
+    state.concluded.await(conclusions >> cursor.stage & 1);
+    conclusions ^= 1 << cursor.stage;
+    if (work.is_part()) store<true>(work, sums, state, sink, tiles);
+    else store<false>(work, sums, state, sink, tiles);
+    cursor.advance();
   } while (work.advance());
 }

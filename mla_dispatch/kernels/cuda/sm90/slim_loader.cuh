@@ -1,24 +1,20 @@
 // The warpgroup of attend_slim.cu that gathers rows.
+//
+// It works on four tiles at a time. Each warp lists the addresses of one of them, and then copies a quarter of each.
 #pragma once
 #include "sm90/slim_ring.cuh"
 
-// The slots of a few tiles, read together. Lane l has those of keys l and 32 + l.
-struct Slots {
-  static constexpr int TILES = Trimmer<1>::PERIOD;
-  int2 of_tile[TILES];
+// Where the slots of this warp's tile are. Lane l has those of keys l and 32 + l.
+struct SlotPair {
+  const int* address;
+  bool exists[2];
 
-  INLINE void load(const Work& work, int first) {
-#pragma unroll
-    for (int i = 0; i < TILES; ++i)
-      of_tile[i] = {work.slot(first + i, threadIdx.x % 32), work.slot(first + i, 32 + threadIdx.x % 32)};
+  INLINE SlotPair(const Work& work, int first) {
+    const int tile = first + warp_in_group(), lane = threadIdx.x % 32;
+    exists[1] = work.find_slot(tile, 32 + lane, address), exists[0] = work.find_slot(tile, lane, address);
   }
 
-  INLINE int2 pop() {
-    const int2 first = of_tile[0];
-#pragma unroll
-    for (int i = 1; i < TILES; ++i) of_tile[i - 1] = of_tile[i];
-    return first;
-  }
+  INLINE int2 read() const { return {exists[0] ? address[0] : -1, exists[1] ? address[32] : -1}; }
 };
 
 // Gives each lane's key one of 32 rows of a tile.
@@ -38,39 +34,49 @@ INLINE int matching_row(u32 place_in_page) {
   return __brev(__popc(before)) >> 27;
 }
 
-// Two warps share each half of the tile.
-INLINE void fetch_fp8_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots, bool last) {
-  const int warp = warp_in_group(), lane = threadIdx.x % 32, slot = warp < 2 ? slots.x : slots.y;
-  const bool any = __any_sync(ALL_LANES, pool.holds(slots.x) || pool.holds(slots.y));
-  const int row = V4 ? lane : matching_row(pool.place_in_page(slot));
-  const u32 valid = __reduce_or_sync(ALL_LANES, (u32)pool.holds(slot) << row);
-  StageState& state = shared.states[cursor.stage];
-  state.emptied.await(cursor.parity ^ 1);
-  if (warp % 2 == 0 && lane == 0) ((u32*)&state.valid)[warp / 2] = valid, state.last = last;
-  u8* target = shared.tiles[cursor.stage] + (warp / 2 * 32 + row) * PITCH;
-  const bool copies = any && lane / 16 == warp % 2;
-  if constexpr (V4) {
-    if (copies) copy_footer(pool, target + USED_BYTES, slot);
-    state.filled.arrive_with_copies(any ? KEYS / WARPS : 0);
-  } else {
-    state.filled.arrive(any ? KEYS / WARPS : 0);
+INLINE void list_rows(RowList& list, const Pool& pool, int2 slots) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int slot = half ? slots.y : slots.x;
+    const int row = FP8 && !V4 ? matching_row(pool.place_in_page(slot)) : threadIdx.x % 32;
+    const u8* source = pool.row(slot);
+    asm("" : "+l"(source));  // spares a branch
+    list.sources[32 * half + row] = pool.holds(slot) ? source : (const u8*)zero_row;
+    if constexpr (V4) list.slots[32 * half + row] = slot;
+    list.valid[half] = __reduce_or_sync(ALL_LANES, (u32)pool.holds(slot) << row);
   }
-  if (copies) copy_row(pool, target, slot, state.filled);
+}
+
+INLINE void copy_fp8_rows(const RowList& list, const Pool& pool, u8* tile, Mbarrier& filled) {
+  constexpr int ROWS = KEYS / WARPS, AT_ONCE = 8;
+  const int first = ROWS * __shfl_sync(ALL_LANES, warp_in_group(), 0), key = first + threadIdx.x % 32;
+  if constexpr (V4) {
+    if (key < first + ROWS) copy_footer(pool, tile + key * PITCH + USED_BYTES, list.slots[key]);
+    filled.arrive_with_copies(ROWS);
+  } else {
+    filled.arrive(ROWS);
+  }
+  // The copy engine takes one row at a time. With a row in each lane, the warp would go round a slow loop.
+  if (is_elected()) {
+#pragma unroll
+    for (int row = first; row < first + ROWS; row += AT_ONCE) {
+      struct alignas(16) Sources {
+        const u8* of[AT_ONCE];
+      } const sources = *(const Sources*)&list.sources[row];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) copy_row(shared_address(tile) + (row + i) * PITCH, sources.of[i], filled);
+    }
+  }
   __syncwarp();
 }
 
-INLINE void fetch_bf16_tile(const Pool& pool, Shared& shared, RingCursor cursor, int2 slots, bool last) {
-  const int thread = threadIdx.x % 128;
-  const u64 valid = pool.held_keys(slots.x, slots.y);
-  StageState& state = shared.states[cursor.stage];
-  state.emptied.await(cursor.parity ^ 1);
-  if (thread == 0) state.valid = valid, state.last = last;
+INLINE void copy_bf16_rows(const RowList& list, u8* tile, Mbarrier& filled) {
 #pragma unroll
-  for (int pass = 0; pass < 4 && valid; ++pass) {
-    const int key = 16 * pass + thread / 8, slot = __shfl_sync(ALL_LANES, pass < 2 ? slots.x : slots.y, key % 32);
-    copy_to_panels<HEAD_DIM>(shared.tiles[cursor.stage], key, pool.row(slot), pool.holds(slot));
+  for (int pass = 0; pass < 4; ++pass) {
+    const int key = 16 * pass + threadIdx.x % 128 / 8;
+    copy_to_panels<HEAD_DIM>(tile, key, list.sources[key], list.sources[key] != (const u8*)zero_row);
   }
-  state.filled.arrive_with_copies();
+  filled.arrive_with_copies();
 }
 
 INLINE void fetch_bf16_query(const Work& work, Shared& shared, RingCursor cursor) {
@@ -82,35 +88,74 @@ INLINE void fetch_bf16_query(const Work& work, Shared& shared, RingCursor cursor
 }
 
 // Starts to read the slots from tile `first` on or, past this share's end, the next share's slots and query.
-INLINE void look_ahead(Slots& slots, Work work, int first) {
+INLINE void look_ahead(int2& slots, Work work, int first) {
   if (first >= work.tiles) {
     if (!work.advance()) return;
     first = 0;
     prefetch_query(work);
   }
-  slots.load(work, first);
+  slots = SlotPair(work, first).read();
 }
 
-INLINE void run_loader(Work work, Shared& shared) {
-  RingCursor cursor;
-  Slots next;
-  next.load(work, 0);
+// A top-k writes its slots well before the GPU reports that it has ended. Until then, this brings the rows of the first
+// two tiles to L2 as their slots appear. Nothing that it reads goes into a result.
+INLINE void watch_slots(const Work& work, const Shared& shared) {
+  const int tile = threadIdx.x % 128 / KEYS;
+  const Pool pool = work.pool(tile);
+  const int* address;
+  const bool exists = work.find_slot(tile, threadIdx.x % KEYS, address);
+  const auto read = [&] { return exists ? *(const volatile int*)address : -1; };
+  for (int seen = read(); !__any_sync(ALL_LANES, shared.may_read);) {
+    const int slot = read();
+    if (slot != seen && pool.holds(slot)) {
+#pragma unroll
+      for (int at = 0; at < USED_BYTES; at += 128) prefetch(pool.row(slot) + at);
+    }
+    seen = slot;
+  }
+}
+
+// A layer that reuses another's selection finds the slots gone from L2, and a constant is slow the first time that it
+// is read. Neither has to wait for the kernel before this one.
+INLINE void warm_up(const Work& work, const SlotPair& slots) {
+  if (slots.exists[0]) prefetch(slots.address);
+  if (slots.exists[1]) prefetch(slots.address + 32);
+  // By one thread: requests that many make for the same line hold up the first rows.
+  if (threadIdx.x == 256) prefetch(work.pool(0).row(0)), prefetch(zero_row);
+}
+
+INLINE void run_loader(Work work, Shared& shared, const SlotPair& first_slots) {
+  follow_previous_kernel();
+  int2 slots = first_slots.read();
+  shared.may_read = true;
+
+  // Two tiles on their way keep the memory busy. With more, each comes later, and more are left to work on at the end.
+  RingCursor cursor, behind = {STAGES - 2, 1};
   do {
-    if (!FP8) fetch_bf16_query(work, shared, cursor), cursor.advance();
+    if (!FP8) fetch_bf16_query(work, shared, cursor), cursor.advance(), behind.advance();
     bool trimmed = false;
-    Slots slots;
+    for (int first = 0; first < work.tiles; first += WARPS) {
+      list_rows(shared.lists[warp_in_group()], work.pool(first + warp_in_group()), slots);
+      barrier_wait(LOADER_BARRIER, 1);
+      const int end = min(first + WARPS, work.tiles);
 #pragma unroll 1
-    for (int tile = 0; tile < work.tiles; ++tile, cursor.advance()) {
-      const int in_group = tile % Slots::TILES;
-      if (in_group == 0) slots = next;
-      const Pool pool = work.pool(tile);
-      const int2 held = slots.pop();
-      const bool trims =
-          !trimmed && shared.trimmer.trim(work, tile, pool.holds(held.x) || pool.holds(held.y), LOADER_BARRIER);
-      trimmed |= trims;
-      if (FP8) fetch_fp8_tile(pool, shared, cursor, held, tile + 1 == work.tiles);
-      else fetch_bf16_tile(pool, shared, cursor, held, tile + 1 == work.tiles);
-      if (in_group == 0 || trims) look_ahead(next, work, tile - in_group + Slots::TILES);
+      for (int tile = first; tile < end; ++tile, cursor.advance(), behind.advance()) {
+        const RowList& list = shared.lists[tile - first];
+        TileNote note = {{list.valid[0], list.valid[1]}};
+        if (tile + 1 == end) {
+          trimmed = trimmed || shared.trimmer.trim(work, tile, note.has_keys(), LOADER_BARRIER);
+          look_ahead(slots, work, first + WARPS);
+        }
+        note.last = tile + 1 == work.tiles;
+        StageState& state = shared.states[cursor.stage];
+        state.emptied.await(cursor.parity ^ 1);
+        shared.states[behind.stage].filled.await(behind.parity);
+        if (threadIdx.x % 128 == 0) state.note = note;
+        if (!note.has_keys()) state.filled.arrive();
+        else if (FP8) copy_fp8_rows(list, work.pool(tile), shared.tiles[cursor.stage], state.filled);
+        else copy_bf16_rows(list, shared.tiles[cursor.stage], state.filled);
+      }
+      barrier_wait(LOADER_BARRIER, 1);
     }
   } while (work.advance());
 }

@@ -12,15 +12,16 @@ struct Query {
 
   INLINE Query(const Work&, Shared& shared, RingCursor& cursor) {
     StageState& state = shared.states[cursor.stage];
+    const PanelReader reader;
     state.filled.await(cursor.parity);
 #pragma unroll
     for (int span = 0; span < SPANS; ++span)
-      load_half_panel(spans[span], shared.tiles[cursor.stage] + span / 2 * PANEL_BYTES, span % 2);
+      reader.load(spans[span], shared.tiles[cursor.stage] + span / 2 * PANEL_BYTES, span % 2);
     state.weighed.arrive();
     cursor.advance();
   }
 
-  INLINE void score(Logits& logits, const Scales&, const u8* tile) const {
+  INLINE void score(Logits& logits, const Scales&, const u8* tile, Handover handover) const {
     const int lane = threadIdx.x % 32, key = 16 * warp_in_group() + lane % 16;
     float products[2][OCTETS][4] = {};  // two sums, so that no product waits for the one before it
 #pragma unroll
@@ -32,6 +33,7 @@ struct Query {
       for (int octet = 0; octet < OCTETS; ++octet)
         mma_bf16(products[odd][octet], keys, spans[step / 2][octet][2 * odd], spans[step / 2][octet][2 * odd + 1]);
     }
+    handover.pass();
 #pragma unroll
     for (int i = 0; i < 2 * HELD; ++i) {
       const int k = i % 2, head = i / 2, element = 2 * k + head % 2;

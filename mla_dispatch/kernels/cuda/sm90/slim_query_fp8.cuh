@@ -49,9 +49,9 @@ struct QueryPart {
 constexpr int SPANS = LATENT / 32;
 INLINE constexpr int span_at(int cursor) { return cursor % SCALE_TILES * (SPANS / SCALE_TILES) + cursor / SCALE_TILES; }
 
-INLINE u32 key_row(const u8* tile) {
+INLINE u32 key_row() {
   const int lane = threadIdx.x % 32;
-  return shared_address(tile) + (warp_in_group() * 16 + lane % 16) * PITCH + lane / 16 * 16;
+  return settled((warp_in_group() * 16 + lane % 16) * PITCH + lane / 16 * 16);
 }
 
 INLINE void convert_span(u32 (&keys)[2][4], const u32 (&bytes)[4]) {
@@ -83,26 +83,29 @@ struct Multiplier {
   static constexpr int KEPT = OCTETS == 1 ? HEAD_DIM / 32 : V4 ? 8 : 12;
 
   const Shared& shared;
+  const PanelReader reader;
+  const u32 own_row = key_row();
   u32 kept[KEPT][OCTETS][4];
 
   INLINE Multiplier(const Shared& staged) : shared(staged) {
 #pragma unroll
-    for (int span = 0; span < KEPT; ++span) load_half_panel(kept[span], shared.query[span / 2], span % 2);
+    for (int span = 0; span < KEPT; ++span) reader.load(kept[span], shared.query[span / 2], span % 2);
   }
 
   INLINE void get(u32 (&fragments)[OCTETS][4], int span) const {
-    if (span >= KEPT) return load_half_panel(fragments, shared.query[span / 2], span % 2);
+    if (span >= KEPT) return reader.load(fragments, shared.query[span / 2], span % 2);
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; ++i) fragments[i / 4][i % 4] = kept[span][i / 4][i % 4];
   }
 
-  INLINE void multiply(Products& products, const u8* tile) const {
-    const u32 row = key_row(tile);
+  INLINE void multiply(Products& products, const u8* tile, Handover handover) const {
+    const u32 row = shared_address(tile) + own_row;
 #pragma unroll
     for (int cursor = 0; cursor < SPANS; ++cursor) {
       u32 bytes[4], keys[2][4], heads[OCTETS][4];
       load_fragments(bytes, row + 32 * span_at(cursor));
       get(heads, span_at(cursor));
+      if (cursor + 1 == SPANS) handover.pass();
       convert_span(keys, bytes);
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; ++i) {
@@ -128,14 +131,15 @@ struct Multiplier {
   static_assert(!V4, "a product for each of its scales does not fit in registers");
   static constexpr int BATCH = 2;  // spans; one batch is converted while the one before it runs
 
-  u64 panels;
+  const u64 panels;
+  const u32 own_row = key_row();
 
   INLINE Multiplier(const Shared& staged) : panels(panel_descriptor(staged.query)) {}
 
   INLINE u64 at_step(int step) const { return panels + (step / 4 * HEAD_PANEL + step % 4 * 32) / 16; }
 
-  INLINE void multiply(Products& products, const u8* tile) const {
-    const u32 row = key_row(tile);
+  INLINE void multiply(Products& products, const u8* tile, Handover handover) const {
+    const u32 row = shared_address(tile) + own_row;
     u32 bytes[BATCH][4];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) load_fragments(bytes[i], row + 32 * span_at(i));
@@ -158,6 +162,7 @@ struct Multiplier {
       if (with_rope) wgmma_slim_bf16(products[SCALE_TILES], rope, at_step(LATENT / 16 + cursor / 4));
       if (!last) wgmma_commit<1>();
     }
+    handover.pass();
     wgmma_finish(products);
   }
 };
@@ -178,16 +183,17 @@ INLINE void read_scales(float (&scales)[SCALE_TILES], const u8* row) {
 struct Query {
   const Shared& shared;
   const Multiplier multiplier;
+  const u32 first_key = settled(held_key(0) * PITCH);
 
   INLINE Query(const Work& work, Shared& staged, RingCursor&) : shared(stage_query(work, staged)), multiplier(shared) {}
 
   // Also gives the keys' scales.
-  INLINE void score(Logits& logits, Scales& scales, const u8* tile) const {
+  INLINE void score(Logits& logits, Scales& scales, const u8* tile, Handover handover) const {
     Products products = {};
-    multiplier.multiply(products, tile);
+    multiplier.multiply(products, tile, handover);
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
-      read_scales(scales[k], tile + held_key(k) * PITCH);
+      read_scales(scales[k], tile + first_key + 8 * k * PITCH);
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         float latent = 0;

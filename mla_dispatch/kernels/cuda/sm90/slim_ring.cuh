@@ -1,4 +1,4 @@
-// What the three warpgroups of attend_slim.cu share. The build also defines BLOCK_HEADS.
+// What the three warpgroups of attend_slim.cu share. The build also defines BLOCK_HEADS and STAGGERED.
 #pragma once
 #include "sm90/gather.cuh"
 
@@ -13,7 +13,7 @@ constexpr int HEAD_PANEL = HEADS * 128;  // bytes: 64 columns of each head, swiz
 // so they are swizzled into panels.
 constexpr int TILE_BYTES = KEYS * (FP8 ? PITCH : USED_BYTES);
 
-constexpr int SCORER_BARRIER = 1, LOADER_BARRIER = 2;
+constexpr int START_BARRIER = 0, SCORER_BARRIER = 1, LOADER_BARRIER = 2;
 
 using Work = Share<HEADS, KEYS>;
 
@@ -21,16 +21,31 @@ using Work = Share<HEADS, KEYS>;
 using Logits = float[2][HELD];
 using Scales = float[2][SCALE_TILES];
 
+struct alignas(16) TileNote {
+  u32 valid[2];  // bit k: row k of that half holds a key
+  int last;      // whether the tile is its share's last
+  int rescale;   // whether what was summed before must be multiplied by `factors`
+
+  INLINE bool has_keys() const { return valid[0] | valid[1]; }
+};
+
 // What goes round the ring with a tile.
 struct StageState {
+  static constexpr int BARRIERS = 4;
   Mbarrier filled, weighed, emptied;
-  u64 valid;             // bit k: key k is in the cache
-  float4 totals[HEADS];  // by warp. This and `tops` come with a share's last tile
-  float tops[HEADS];
-  int last;     // whether the tile is its share's last
-  int rescale;  // whether what was summed before must be multiplied by `factors`
-  float factors[HEADS];
+  Mbarrier concluded;  // only with a share's last tile, for `totals` and `tops`
+  TileNote note;
+  float4 totals[HEADS], bests[HEADS];  // by warp
+  float tops[HEADS], factors[HEADS];
 };
+
+// Where the rows of a tile come from.
+struct alignas(16) RowList {
+  const u8* sources[KEYS];
+  u32 valid[2];
+  int slots[V4 ? KEYS : 1];
+};
+static_assert(Trimmer<1>::PERIOD == WARPS, "the loader trims once for each round of lists");
 
 struct Shared {
 #if FP8
@@ -39,15 +54,20 @@ struct Shared {
   u8 weights[STAGES][WEIGHT_PANELS][HEAD_PANEL];  // the probabilities, once times each tile's scales
   u8 tiles[STAGES][TILE_BYTES];
   StageState states[STAGES];
+  float unscale[HEADS];  // of `query`
+  RowList lists[WARPS];
   Trimmer<1> trimmer;
-  // The rest, like `query`, is the scorer's own.
-  float4 best_by_warp[HEADS];
-  float unscale[HEADS];
+  volatile int may_read;  // whether the kernel before this one has ended
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
 INLINE int held_head(int i, u32 lane = threadIdx.x) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 INLINE int held_key(int k) { return 16 * warp_in_group() + 8 * k + threadIdx.x % 32 / 4; }
+
+// Both give their argument. The compiler then keeps it in a register, and does not work it out again for every tile.
+constexpr bool SPARE_REGISTERS = HEADS < 32;
+INLINE u32 settled(u32 value) { return SPARE_REGISTERS ? __shfl_xor_sync(ALL_LANES, value, 0) : value; }
+INLINE u32 settled_by_warp(u32 value) { return SPARE_REGISTERS ? __shfl_sync(ALL_LANES, value, 0) : value; }
 
 INLINE float larger(float a, float b) { return fmaxf(a, b); }
 
@@ -60,10 +80,30 @@ INLINE float over_head(float value, Combine combine) {
   return value;
 }
 
-// One half of a panel, for each eight heads, as the B fragments of two steps.
-INLINE void load_half_panel(u32 (&fragments)[OCTETS][4], const u8* panel, int half) {
-  const int lane = threadIdx.x % 32;
+struct PanelReader {
+  const u32 first = settled(swizzled(threadIdx.x % 8, threadIdx.x % 32 / 8));
+
+  // One half of a panel, for each eight heads, as the B fragments of two steps.
+  INLINE void load(u32 (&fragments)[OCTETS][4], const u8* panel, int half) const {
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet)
-    load_fragments(fragments[octet], shared_address(panel) + swizzled(8 * octet + lane % 8, 4 * half + lane / 8));
-}
+    for (int octet = 0; octet < OCTETS; ++octet)
+      load_fragments(fragments[octet], shared_address(panel) + (first ^ 64 * half) + 1024 * octet);
+  }
+};
+
+// A tile that a scorer's warp has weighed, and may not have passed on yet.
+//
+// If the adder starts on it at once, both want the tensor cores together, and then neither does. So where the next tile
+// is already in, a STAGGERED scorer first multiplies that. Its softmax then runs beside the adder's products.
+struct Handover {
+  u32 barrier = 0;  // the address of `weighed`, if there is such a tile
+
+  // Without a branch, which would keep the products around it apart.
+  INLINE void pass() const {
+    if constexpr (STAGGERED)
+      asm volatile(
+          "{ .reg .pred one, p; elect.sync _|one, 0xffffffff; setp.ne.and.u32 p, %0, 0, one;"
+          "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+          : "memory");
+  }
+};

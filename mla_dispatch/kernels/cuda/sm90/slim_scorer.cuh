@@ -15,15 +15,21 @@ INLINE void publish_by_warp(float4 (&by_warp)[HEADS], int i, float value, Combin
 
 struct Scorer {
   RunningSoftmax softmax[HELD];
+  bool fresh = true;  // whether no tile has had keys yet
+  const u32 own_half = settled_by_warp(warp_in_group() / 2), own_bit = settled(1u << held_key(0) % 32);
+  const u32 weights_place = settled(threadIdx.x % 32 / 16 * HEAD_PANEL +
+                                    swizzled(threadIdx.x % 8, 2 * warp_in_group() + threadIdx.x / 8 % 2));
 
   // Moves the running maxima, alike in all warps. Seldom needed after a share's first tile.
-  INLINE void raise(Shared& shared, StageState& state, const Logits& logits) {
+  INLINE void raise(StageState& state, const Logits& logits) {
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) publish_by_warp(shared.best_by_warp, i, larger(logits[0][i], logits[1][i]), larger);
+    for (int i = 0; i < HELD; ++i) publish_by_warp(state.bests, i, larger(logits[0][i], logits[1][i]), larger);
     barrier_wait(SCORER_BARRIER, 1);
+    if (threadIdx.x == 0) state.note.rescale = !fresh;
+    fresh = false;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const float4 x = shared.best_by_warp[held_head(i)];
+      const float4 x = state.bests[held_head(i)];
       const float factor = softmax[i].raise(fmaxf(fmaxf(x.x, x.y), fmaxf(x.z, x.w)), 1);
       if (threadIdx.x < 4) state.factors[held_head(i)] = factor;
     }
@@ -45,7 +51,7 @@ struct Scorer {
           const float low = weights[b % 2][2 * octet] * scale, high = weights[b % 2][2 * octet + 1] * scale;
           blocks[b] = tile < SCALE_TILES ? pack_f16(low, high) : pack_bf16(low, high);
         }
-        store_transposed(panels[first_tile + lane / 16] + swizzled(8 * octet + lane % 8, chunk), blocks);
+        store_transposed(panels[first_tile] + weights_place + 1024 * octet, blocks);
       }
     } else {
       u32 blocks[4];  // with eight heads, the same two blocks twice
@@ -56,12 +62,14 @@ struct Scorer {
     }
   }
 
-  INLINE void weigh_tile(Shared& shared, const Query& query, int stage, float scale_log2) {
+  INLINE void weigh_tile(Shared& shared, const Query& query, TileNote note, int stage, float scale_log2,
+                         Handover handover) {
     StageState& state = shared.states[stage];
     Logits logits;
     alignas(16) Scales scales = {};
-    query.score(logits, scales, shared.tiles[stage]);
+    query.score(logits, scales, shared.tiles[stage], handover);
 
+    const u32 valid = own_half ? note.valid[1] : note.valid[0];
     float shrinks[2] = {1, 1};
     bool passed = false;
 #pragma unroll
@@ -71,16 +79,14 @@ struct Scorer {
       for (int t = 0; t < SCALE_TILES; ++t) largest_scale = fmaxf(largest_scale, fabsf(scales[k][t]));
       const KeyRange range(largest_scale);
       if (FP8) shrinks[k] = range.shrink();
-      const float offset = !(state.valid >> held_key(k) & 1) ? minus_infinity() : FP8 ? range.exponent : 0;
+      const float offset = !(valid & own_bit << 8 * k) ? minus_infinity() : FP8 ? range.exponent : 0;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         logits[k][i] = __fmaf_rn(logits[k][i], scale_log2, offset);
-        passed |= softmax[i].is_passed_by(logits[k][i], 1);
+        passed |= logits[k][i] > softmax[i].top + RunningSoftmax::SLACK;
       }
     }
-    passed = barrier_any(SCORER_BARRIER, passed);
-    if (passed) raise(shared, state, logits);
-    if (threadIdx.x == 0) state.rescale = passed;
+    if (fresh || barrier_any(SCORER_BARRIER, passed)) raise(state, logits);
 
 #pragma unroll
     for (int i = 0; i < 2 * HELD; ++i)
@@ -99,16 +105,24 @@ struct Scorer {
 
 INLINE void run_scorer(Work work, Shared& shared) {
   RingCursor cursor;
+  follow_previous_kernel();
   do {
-    const Query query(work, shared, cursor);
     Scorer scorer;
+    const Query query(work, shared, cursor);
+    Handover handover;
     for (bool last = false; !last; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
-      state.filled.await(cursor.parity);
-      last = state.last;
-      if (state.valid) scorer.weigh_tile(shared, query, cursor.stage, work.args.scale_log2);
-      if (last) scorer.conclude(state);
-      state.weighed.arrive();
+      if (!STAGGERED || !__all_sync(ALL_LANES, state.filled.has_passed(cursor.parity))) {
+        handover.pass(), handover = {};
+        state.filled.await(cursor.parity);
+      }
+      const TileNote note = state.note;
+      last = note.last;
+      if (note.has_keys()) scorer.weigh_tile(shared, query, note, cursor.stage, work.args.scale_log2, handover);
+      else handover.pass();
+      if (!STAGGERED || last) state.weighed.arrive();
+      else __syncwarp(), handover = {shared_address(&state.weighed)};
+      if (last) scorer.conclude(state), state.concluded.arrive();
     }
   } while (work.advance());
 }
