@@ -1,5 +1,7 @@
 """SGLang's own runner, pools and batches, from the kit that it ships for testing backends."""
 
+from unittest import mock
+
 import torch
 
 from mla_dispatch import reference
@@ -26,9 +28,13 @@ def forward_batch(case, runner, seed=0):
     width, size = runner.req_to_token_pool.row_width, runner.page_size
     pages = 1 + torch.randperm(case.batch_size * width // size, generator=torch.Generator().manual_seed(seed))
     slots = (pages[:, None] * size + torch.arange(size)).view(case.batch_size, width).tolist()
-    batch = dense_attention._make_forward_batch(
-        case, runner, max_context_len=width, device=DEVICE, loc_fn=lambda request, position: slots[request][position]
-    )
+    table = runner.req_to_token_pool.req_to_token
+    # The kit writes one slot at a time, which takes minutes on a busy GPU.
+    with mock.patch.object(runner.req_to_token_pool, "req_to_token", table.cpu()) as on_the_host:
+        batch = dense_attention._make_forward_batch(
+            case, runner, max_context_len=width, device=DEVICE, loc_fn=lambda request, at: slots[request][at]
+        )
+    table.copy_(on_the_host)
     if case.forward_mode.is_target_verify():
         batch.seq_lens -= DRAFTS
         batch.seq_lens_cpu -= DRAFTS
