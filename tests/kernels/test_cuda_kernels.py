@@ -8,6 +8,7 @@ import torch
 import mla_dispatch as md
 from mla_dispatch import reference
 from mla_dispatch.facts import BF16, FP8_DS_MLA, FP8_V4
+from mla_dispatch.kernels.cuda.sm90 import attend_wide, unpack
 from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.probing.gpu import read_gpu
 from mla_dispatch.problem import Problem
@@ -237,3 +238,29 @@ def test_attend_when_keys_crowd_the_same_place_in_their_lines(device, stride):
     slots = stride * torch.randint(SLOTS // 8 - 1, (8, 2048), device=device) + torch.arange(8, device=device)[:, None]
     slots[torch.rand(8, 2048, device=device) < 0.3] = -1
     assert_attends(kernel_for("attend_slim", problem, device), random_cache(problem, device), q, slots.int())
+
+
+@pytest.mark.parametrize(("rope_dim", "page_size"), [(64, 64), (64, 48), (0, 1)])
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_large_batch_converts_its_rows_first_if_they_fit(device, monkeypatch, rope_dim, page_size, fits):
+    problem = Problem(md.ModelSpec(70, 64, 300, SCALE, rope_dim=rope_dim), FP8_DS_MLA, page_size=page_size)
+    rows = random_cache(problem, device, 2 ** torch.linspace(-9, 2, SLOTS, device=device)[:, None]).flatten(0, 1)
+    named = torch.arange(SLOTS, device=device) % 200 + torch.randint(20, (SLOTS,), device=device) * 60_000
+    pages = int(named.max()) // page_size + 1  # so that the marks take more words than a block has threads
+    kv = torch.full((pages, page_size, rows.shape[1]), 0xFF, dtype=torch.uint8, device=device)
+    kv.flatten(0, 1)[named.unique()] = rows[: len(named.unique())]
+    slots = named[torch.randint(SLOTS, (24, 300), device=device)].int()
+    slots[1], slots[2, 100:], slots[3, ::3], slots[4, 0] = -1, -1, pages * page_size, named.max()
+    q = torch.randn(24, 70, problem.spec.head_dim, device=device).bfloat16()
+    monkeypatch.setattr("mla_dispatch.kernels.cuda.common.attention.count_splits", lambda *_: 1)
+    args = AttendArgs(kv, q, slots, want_lse=True)
+    direct, _ = kernel_for("attend_wide", problem, device)(args)
+
+    runs = len((slots[(slots >= 0) & (slots < pages * page_size)] // unpack.RUN).unique())
+    most_rows = (runs if fits else runs - 1) * unpack.RUN
+    monkeypatch.setattr(attend_wide, "FEWEST_READS", 0)
+    monkeypatch.setattr(attend_wide, "READS_PER_COPY", 1)
+    monkeypatch.setattr(attend_wide, "MOST_COPIED_BYTES", most_rows * 2 * problem.spec.head_dim)
+    out, lse = kernel_for("attend_wide", problem, device)(args)
+    assert_close_to_reference(out, lse, kv, q, slots)
+    assert torch.equal(out, direct) != fits  # the two kernels round differently, so the bits tell which one ran

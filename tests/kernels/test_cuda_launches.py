@@ -11,6 +11,7 @@ from mla_dispatch.inputs.batch import Batch
 from mla_dispatch.kernels import catalog
 from mla_dispatch.kernels.variant import example
 from mla_dispatch.matrix.loading import load_matrix
+from mla_dispatch.ops.attend import AttendArgs
 from mla_dispatch.ops.binding import Binding
 from mla_dispatch.ops.samples import Call
 from mla_dispatch.ops.scores import ScoresArgs
@@ -65,6 +66,14 @@ def select_with_a_wide_table(gpu):
     run(ScoresArgs(index, q, torch.empty(tokens, 64), batch, torch.empty(32 * width), slots=slots))
 
 
+def attend_to_a_prompt(gpu):
+    """Takes the launches for a large batch with many heads."""
+    problem, tokens = example(heads=128, max_tokens=600), 600
+    run = catalog.host_module("cuda.attend_wide").bind(Binding(problem, CPU, gpu, None, Workspace(CPU), False))
+    kv, q = torch.empty(4, 64, 656, dtype=torch.uint8), torch.empty(tokens, 128, 576, dtype=torch.bfloat16)
+    run(AttendArgs(kv, q, torch.empty(tokens, 2048, dtype=torch.int32)))
+
+
 @pytest.mark.parametrize("sm", [80, 90, 120])
 def test_every_variants_launch_is_built(launches, sm):
     gpu, matrix = card(sm), load_matrix()
@@ -76,6 +85,7 @@ def test_every_variants_launch_is_built(launches, sm):
                 run_sample(problem, CPU, Call(route, 2, 100), run)
     if sm == 90:
         select_with_a_wide_table(gpu)
+        attend_to_a_prompt(gpu)
 
     for made in launches:
         assert made.blocks > 0

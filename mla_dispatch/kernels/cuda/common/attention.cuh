@@ -44,6 +44,7 @@ struct Arguments {
   float* lse;         // their summaries, if rows are split; otherwise it may be null
   int shares;
   float scale_log2;
+  const int* gate;  // may be null. Where it holds 0, the wide kernels leave the work to another launch
 
   // Read only if WINDOW.
   int window_width;
@@ -161,8 +162,10 @@ struct Share {
                         float lse_log2) const {
     F16Range range;
     if (is_part()) {
+      // A bound will do, and sums run beside maxima.
+      const auto bound = [&](int i) { return fabsf(sums[i][2 * half]) + fabsf(sums[i][2 * half + 1]); };
 #pragma unroll
-      for (int i = 0; i < TILES; ++i) range.include(sums[i][2 * half], sums[i][2 * half + 1]);
+      for (int i = 0; i < TILES; i += 2) range.include(bound(i), bound(i + 1));
       range.largest = quad_max(range.largest);
     }
     if (threadIdx.x % 4 < TILES / 16) summarize(head, quarter + threadIdx.x % 4, {lse_log2, range.unscale() * norm});

@@ -2,8 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ ARGUMENTS = f"""
     splits:i32 splits_factor:u32 splits_shift:u32 groups:u32 groups_factor:u32 groups_shift:u32 heads:i32
     tiles:i32 window_tiles:i32 {POOL}
     q:pointer q_tail:pointer q_token_stride:i64 q_head_stride:i64 tail_token_stride:i64 tail_head_stride:i64
-    sink:pointer out:pointer lse:pointer shares:i32 scale_log2:f32
+    sink:pointer out:pointer lse:pointer shares:i32 scale_log2:f32 gate:pointer
     {" ".join(f"window_{field}" for field in POOL.split())}
 """
 ROW_READERS = {
@@ -63,6 +64,12 @@ class Launch(NamedTuple):
     blocks: int
     splits: int
     shape: dict[str, int]  # the kernel's arguments that follow from the sizes
+
+
+class AttendInto(Protocol):
+    """With a `gate`, an int32 on the device, rows are not split, and the wide kernels do nothing where it is 0."""
+
+    def __call__(self, args: AttendArgs, out: Tensor, lse: Tensor | None, gate: Tensor | None = None) -> None: ...
 
 
 def cache_defines(problem: Problem, **more: int) -> tuple[tuple[str, int], ...]:
@@ -118,16 +125,16 @@ def count_splits(tokens: int, heads: int, width: int, tiling: Tiling, resident: 
     return min(range(1, min(tiles, merge.MOST_SPLITS) + 1), key=cost)
 
 
-def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
+def launcher(binding: Binding, *tilings: Tiling) -> AttendInto:
     problem, device = binding.problem, binding.device
     spec, invariant = problem.spec, problem.batch_invariant
-    heads, value_dim, scale_log2 = spec.num_heads, int(spec.value_dim), spec.softmax_scale / math.log(2)
+    heads, scale_log2 = spec.num_heads, spec.softmax_scale / math.log(2)
     tail_offset = 2 * (spec.head_dim - TAIL_COLUMNS)
     kernels = {tiling: load(tiling.program, binding) for tiling in tilings[-1 if invariant else 0 :]}
     merge_parts = merge.merger(binding)
 
     @functools.lru_cache(4096)
-    def launch_for(tokens: int, width: int, window_width: int) -> Launch:
+    def launch_for(tokens: int, width: int, window_width: int, whole: bool) -> Launch:
         length = (width + window_width) / 2048
         tiling = next(tiling for tiling in kernels if tiling.groups(tokens, heads) * length <= tiling.most_groups)
         resident = kernels[tiling].resident_clusters[1]
@@ -137,7 +144,7 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
         if invariant:
             splits = min(tiling.invariant_splits, ceil_div(spec.slot_width + problem.window, 4 * tiling.keys))
         else:
-            splits = count_splits(tokens, heads, tiles * tiling.keys, tiling, resident)
+            splits = 1 if whole else count_splits(tokens, heads, tiles * tiling.keys, tiling, resident)
         shares = tiling.groups(tokens, heads) * splits
         blocks = min(shares, resident) if tiling.persistent else shares
         shape = {"tiles": max(tiles, splits), "window_tiles": window_tiles, "shares": shares, "heads": heads}
@@ -146,10 +153,10 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
             shape |= zip((name, f"{name}_factor", f"{name}_shift"), (count, *divider(count)), strict=True)
         return Launch(kernels[tiling], blocks, splits, shape)
 
-    def attend_into(args: AttendArgs, out: Tensor, lse: Tensor | None) -> None:
+    def attend_into(args: AttendArgs, out: Tensor, lse: Tensor | None, gate: Tensor | None = None) -> None:
         q, near, (tokens, width) = args.q, args.window_slots, args.slots.shape
         window_width = 0 if near is None else near.shape[1]
-        kernel, blocks, splits, shape = launch_for(tokens, width, window_width)
+        kernel, blocks, splits, shape = launch_for(tokens, width, window_width, gate is not None)
         count = tokens * heads * splits
         if splits > 1 and count > MOST_PARTS:
             step = MOST_PARTS // (heads * splits)
@@ -195,6 +202,7 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
             out=targets[0],
             lse=targets[1],
             scale_log2=scale_log2,
+            gate=0 if gate is None else gate.data_ptr(),
             **shape,
         )
         if splits > 1:
@@ -208,6 +216,12 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
                 sink=sink,
             )
 
+    return attend_into
+
+
+def with_results(binding: Binding, attend_into: Callable[[AttendArgs, Tensor, Tensor | None], None]) -> Attend:
+    heads, value_dim, device = binding.problem.spec.num_heads, int(binding.problem.spec.value_dim), binding.device
+
     def run(args: AttendArgs) -> tuple[Tensor, Tensor | None]:
         out, tokens = args.out, args.q.shape[0]
         if out is None:
@@ -217,3 +231,7 @@ def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
         return out, lse
 
     return run
+
+
+def bind_tilings(binding: Binding, *tilings: Tiling) -> Attend:
+    return with_results(binding, launcher(binding, *tilings))

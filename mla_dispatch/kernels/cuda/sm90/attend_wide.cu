@@ -1,43 +1,89 @@
-// Sparse attention for 64 heads a block, on Hopper's wgmma.
+// Sparse attention over a bf16 cache for 64 heads a block, on Hopper's wgmma.
 //
-// A block stays on its SM and takes one share after another, with four warpgroups: two loaders gather rows into bf16
+// A block stays on its SM and takes one share after another, with three warpgroups: the loader gathers rows into
 // tiles, the leader computes the softmax and the left side of the output, and the follower computes the right side.
-// An FP8 row is exact in bf16 only under power-of-two scales.
 #include "sm90/wide_loader.cuh"
+#include "sm90/wide_wgmma.cuh"
 
-// Whether the follower is let go on a tile only after the next one's logits, so that it works during their softmax.
-// That frees its side too late for bf16 rows, which cannot wait in registers.
-constexpr bool DEFERS = FP8;
+constexpr int HELD_PANELS = 2;
+constexpr int KEY_STEP = 16 * 128 / 16;  // what moves a descriptor of values by 16 keys
 
+using Logits = float[8][4];
+using Weights = u32[4][4];
 using Sums = float[32][4];
 
 INLINE int quad_in_group() { return threadIdx.x % 128 / 4; }
 INLINE int held_head(int half) { return 16 * warp_in_group() + threadIdx.x % 32 / 4 + 8 * half; }
 
-INLINE void fetch_query(const Work& work, Shared& shared) {
-#pragma unroll 1
-  for (int head = threadIdx.x / 8; head < HEADS; head += 16) copy_query(shared.query[0], work, head);
-  commit_copies();
+struct Query {
+  u32 held[4 * HELD_PANELS][4];
+
+  INLINE Query(const Shared& shared) {
+    const int thread = thread_in_group_anew();
+    wait_for_copies<0>();
+    publish_to_async();
+    barrier_wait(OWN_BARRIER + LEFT, 1);
+#pragma unroll
+    for (int step = 0; step < 4 * HELD_PANELS; ++step)
+      load_fragments(held[step], shared_address(shared.query[step / 4]) +
+                                     swizzled(thread / 32 * 16 + thread % 16, step % 4 * 2 + thread / 16 % 2));
+  }
+
+  INLINE void add_logits(Logits& logits, const Shared& shared, int stage, int first_panel, int panels) const {
+    const u64 query = panel_descriptor(shared.query), keys = panel_descriptor(shared.tiles[stage]);
+#pragma unroll
+    for (int step = 4 * first_panel; step < 4 * (first_panel + panels); ++step) {
+      const int offset = (step / 4 * PANEL_BYTES + step % 4 * 32) / 16;
+      if (step < 4 * HELD_PANELS) wgmma_rows(logits, held[step], keys + offset);
+      else wgmma_rows(logits, query + offset, keys + offset);
+    }
+  }
+};
+
+// The left side is scored while the right may still be on its way.
+INLINE void find_logits(Logits& logits, const Query& query, Shared& shared, RingCursor cursor) {
+  publish_to_async();
+  wgmma_begin(logits);
+  query.add_logits(logits, shared, cursor.stage, 0, SIDE_PANELS);
+  query.add_logits(logits, shared, cursor.stage, 2 * SIDE_PANELS, PANELS - 2 * SIDE_PANELS);
+  shared.states[cursor.stage].filled[RIGHT].await(cursor.parity);
+  publish_to_async();
+  wgmma_fence();
+  query.add_logits(logits, shared, cursor.stage, SIDE_PANELS, SIDE_PANELS);
+  wgmma_finish(logits);
 }
 
-INLINE void add_logits(float (&logits)[8][4], const Shared& shared, int stage, int first_panel, int panels) {
-  const u64 query = panel_descriptor(shared.query), keys = panel_descriptor(shared.tiles[stage]);
+INLINE float largest_logit(const Logits& logits, int half) {
+  float even = logits[0][2 * half], odd = logits[0][2 * half + 1];
 #pragma unroll
-  for (int step = 4 * first_panel; step < 4 * (first_panel + panels); ++step) {
-    const int offset = (step / 4 * PANEL_BYTES + step % 4 * 32) / 16;
-    wgmma_rows(logits, query + offset, keys + offset);
+  for (int i = 1; i < 8; ++i) even = fmaxf(even, logits[i][2 * half]), odd = fmaxf(odd, logits[i][2 * half + 1]);
+  return quad_max(fmaxf(even, odd));
+}
+
+// Weighs 16 keys at a time, while the tensor cores sum the values of those before. It does not wait for the last.
+INLINE void weigh_and_sum(Sums& sums, Weights& weights, Logits& logits, RunningSoftmax (&softmax)[2], float scale_log2,
+                          u64 values) {
+  pin(sums);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    if (step) keep_order();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float* pair = logits[2 * step + i / 2] + i % 2 * 2;
+      asm volatile("" : "+f"(pair[0]), "+f"(pair[1]));
+      const float even = softmax[i % 2].weigh(pair[0], scale_log2), odd = softmax[i % 2].weigh(pair[1], scale_log2);
+      weights[step][i] = pack_bf16(even, odd);
+    }
+    pin_operand(weights[step]);
+    wgmma_fence();
+    wgmma_side(sums, weights[step], values + step * KEY_STEP);
   }
 }
 
-template <typename Weights, typename Meanwhile>
-INLINE void add_values(Sums& sums, const Weights (&weights)[4], const u8* panels, Meanwhile meanwhile) {
-  const u64 values = panel_descriptor(panels);
-  wgmma_begin(sums);
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    wgmma_columns(sums + i % 2 * 16, weights[i / 2], values + (i % 2 * 2 * PANEL_BYTES + i / 2 * 16 * 128) / 16);
-  meanwhile();
-  wgmma_finish(sums);
+INLINE void hand_over(Shared& shared, const Handover& handover) {
+  if (threadIdx.x % 4 == 0) shared.handovers[quad_in_group()] = handover;
+  publish_to_async();
+  barrier_arrive(WEIGHTS_READY, 2);
 }
 
 // A warp's 16 heads pass through this side of the last tile, so that they leave in whole lines.
@@ -82,58 +128,40 @@ INLINE void store_side(const Work& work, const Sums& sums, Conclusion conclusion
 
 INLINE void run_leader(Work work, Shared& shared) {
   const int thread = threadIdx.x;
+  const float scale_log2 = work.args.scale_log2;
   RingCursor cursor;
-  fetch_query(work, shared);
+  fetch_query(work, shared.query[0]);
   for (bool more = true; more;) {
     Sums sums = {};
     RunningSoftmax softmax[2];
     const float sinks[2] = {work.sink(held_head(0)), work.sink(held_head(1))};
-    wait_for_copies<0>();
-    publish_to_async();
-    barrier_wait(OWN_BARRIER + LEFT, 1);
+    const Query query(shared);
 
-    for (bool follower_waits = false;; follower_waits = DEFERS, cursor.advance()) {
+    for (;; cursor.advance()) {
       StageState& state = shared.states[cursor.stage];
       state.filled[LEFT].await(cursor.parity);
       const u64 valid = state.valid;
       const bool last = state.last;
-      Handover handover = {{1, 1}, valid != 0, last};
       if (valid) {
-        float logits[8][4] = {};
-        wgmma_begin(logits);
-        add_logits(logits, shared, cursor.stage, 0, SIDE_PANELS);
-        add_logits(logits, shared, cursor.stage, 2 * SIDE_PANELS, PANELS - 2 * SIDE_PANELS);
-        state.filled[RIGHT].await(cursor.parity);
-        wgmma_fence();
-        add_logits(logits, shared, cursor.stage, SIDE_PANELS, SIDE_PANELS);
-        if (follower_waits) barrier_arrive(WEIGHTS_READY, 2);
-        wgmma_finish(logits);
+        Logits logits = {};
+        find_logits(logits, query, shared, cursor);
         mask_logits(logits, valid, thread);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          handover.factors[half] = softmax[half].update(logits, half, work.args.scale_log2);
-        u32 weights[4][4];
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
-          weights[i / 4][i % 4] = pack_bf16(logits[i / 2][i % 2 * 2], logits[i / 2][i % 2 * 2 + 1]);
-        rescale(sums, handover.factors[0], handover.factors[1]);
-
+        const float first = softmax[0].raise(largest_logit(logits, 0), scale_log2);
+        const float second = softmax[1].raise(largest_logit(logits, 1), scale_log2);
+        rescale(sums, first, second);
+        Weights weights;
+        weigh_and_sum(sums, weights, logits, softmax, scale_log2, panel_descriptor(shared.tiles[cursor.stage]));
         barrier_wait(WEIGHTS_TAKEN, 2);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           store_fragments(shared.weights + swizzled(thread / 32 * 16 + thread % 16, 2 * i + thread / 16 % 2),
                           weights[i]);
-        if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
-        if (last || !DEFERS) publish_to_async(), barrier_arrive(WEIGHTS_READY, 2);
-        add_values(sums, weights, shared.tiles[cursor.stage][0], [] {
-          if (DEFERS) publish_to_async();
-        });
+        hand_over(shared, {{first, second}, true, last});
+        wgmma_finish(sums);
       } else {
-        if (follower_waits) barrier_arrive(WEIGHTS_READY, 2);
         state.filled[RIGHT].await(cursor.parity);
         barrier_wait(WEIGHTS_TAKEN, 2);
-        if (thread % 4 == 0) shared.handovers[quad_in_group()] = handover;
-        if (last || !DEFERS) barrier_arrive(WEIGHTS_READY, 2);
+        hand_over(shared, {{1, 1}, false, last});
       }
       if (last) break;
       state.emptied[LEFT].arrive();
@@ -147,7 +175,7 @@ INLINE void run_leader(Work work, Shared& shared) {
     barrier_arrive(CONCLUDED, 2);
     const Work done = work;
     more = work.advance();
-    if (more) fetch_query(work, shared);
+    if (more) fetch_query(work, shared.query[0]);
     store_side(done, sums, conclusion, shared.tiles[cursor.stage][0], LEFT);
     shared.states[cursor.stage].emptied[LEFT].arrive();
     cursor.advance();
@@ -165,8 +193,12 @@ INLINE void run_follower(Work work, Shared& shared) {
       const Handover handover = shared.handovers[quad_in_group()];
       if (__any_sync(ALL_LANES, handover.has_keys)) {
         rescale(sums, handover.factors[0], handover.factors[1]);
-        const u64 panel = panel_descriptor(shared.weights), weights[4] = {panel, panel + 2, panel + 4, panel + 6};
-        add_values(sums, weights, shared.tiles[cursor.stage][SIDE_PANELS], [] {});
+        const u64 weights = panel_descriptor(shared.weights);
+        const u64 values = panel_descriptor(shared.tiles[cursor.stage][SIDE_PANELS]);
+        wgmma_begin(sums);
+#pragma unroll
+        for (int step = 0; step < 4; ++step) wgmma_side(sums, weights + 2 * step, values + step * KEY_STEP);
+        wgmma_finish(sums);
       }
       if (__any_sync(ALL_LANES, handover.last)) break;  // the vote shows the compiler that all lanes agree
       barrier_arrive(WEIGHTS_TAKEN, 2);
@@ -181,7 +213,7 @@ INLINE void run_follower(Work work, Shared& shared) {
   } while (work.advance());
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) attend_wide(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(384, 1) attend_wide(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
@@ -189,27 +221,19 @@ extern "C" __global__ void __launch_bounds__(512, 1) attend_wide(const __grid_co
     StageState& state = shared.states[threadIdx.x / 2];
     state.filled[threadIdx.x % 2].initialize(WARPS), state.emptied[threadIdx.x % 2].initialize(WARPS);
   }
+  const Work work(args);
+  if (role == 2) prefetch_slots(work);
   __syncthreads();
+  follow_previous_kernel();
   if (role == 0) {
-    grow_registers<FP8 ? 200 : 224>();
-    const Work work(args);
-    follow_previous_kernel();
-    run_leader(work, shared);
+    grow_registers<240>();
+    if (is_wanted(args)) run_leader(work, shared);
   } else if (role == 1) {
-    grow_registers<160>();
-    const Work work(args);
-    follow_previous_kernel();
-    run_follower(work, shared);
-  } else if (role == 2) {
-    shrink_registers<!FP8 ? 64 : V4 ? 72 : 80>();
-    const Work work(args);
-    prefetch_slots(work);
-    follow_previous_kernel();
-    run_loader<LEFT>(work, shared);
+    shrink_registers<160>();
+    if (is_wanted(args)) run_follower(work, shared);
   } else {
-    shrink_registers<!FP8 ? 64 : V4 ? 80 : 72>();
-    const Work work(args);
-    follow_previous_kernel();
-    run_loader<RIGHT>(work, shared);
+    shrink_registers<104>();
+    const TileWalk walk(work);
+    if (is_wanted(args)) run_loader(walk, shared);
   }
 }

@@ -38,21 +38,6 @@ INLINE void wgmma_rows(float (&d)[8][4], u64 a, u64 b) {
                : "memory");
 }
 
-#define WGMMA_COLUMNS "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_64 "}, "
-
-// d += a @ b, over two panels of `b`
-INLINE void wgmma_columns(float (*d)[4], u64 a, u64 b) {
-  asm volatile(WGMMA_COLUMNS "%64, %65, 1, 1, 1, 0, 1;" : FRAGMENTS(d), FRAGMENTS((d + 8)) : "l"(a), "l"(b) : "memory");
-}
-
-// The same, with `a` in registers
-INLINE void wgmma_columns(float (*d)[4], const u32 (&a)[4], u64 b) {
-  asm volatile(WGMMA_COLUMNS "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-               : FRAGMENTS(d), FRAGMENTS((d + 8))
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
-               : "memory");
-}
-
 // d += a @ b^T, with `a` in registers and a panel of 32 rows
 #define DEFINE_WGMMA_SLIM(name, type)                                                       \
   INLINE void name(float (&d)[4][4], const u32(&a)[4], u64 b) {                             \

@@ -1,10 +1,6 @@
 // What the warpgroups of attend_wide.cu share.
 #pragma once
-#include "sm90/gather.cuh"
-
-constexpr int HEADS = 64, PANELS = HEAD_DIM / 64;
-
-using Work = Share<HEADS, KEYS>;
+#include "sm90/wide_walk.cuh"
 
 // A tile is filled and emptied by sides. Each has four panels of the value, and the left any RoPE panel beyond them.
 constexpr int LEFT = 0, RIGHT = 1, SIDE_PANELS = 4;
@@ -33,7 +29,7 @@ struct Shared {
   Handover handovers[32];   // by quad
   Conclusion conclusions[32];
   StageState states[STAGES];
-  Trimmer<2> trimmer;
+  Trimmer<1> trimmer;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
@@ -41,6 +37,6 @@ enum Barrier {
   WEIGHTS_READY = 1,
   WEIGHTS_TAKEN,
   CONCLUDED,
-  LOADERS_BARRIER,
+  LOADER_BARRIER,
   OWN_BARRIER
 };  // the last plus a warpgroup's number
