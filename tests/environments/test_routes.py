@@ -142,7 +142,7 @@ def test_deepgemm_needs_nvcc(nvcc):
         (32, "fp8", 128, "cuda-attend-slim"),
         (64, "fp8", 1, "cuda-attend-slim"),
         (64, "fp8", 128, "cuda-attend-wide"),
-        (128, "fp8", 128, "flashmla-fp8-sm90"),
+        (128, "fp8", 128, "cuda-attend-wide"),
         (128, "fp8", 4096, "cuda-attend-wide"),
         (16, "bf16", 1, "cuda-attend-slim"),
         (16, "bf16", 4096, "cuda-attend-slim"),
