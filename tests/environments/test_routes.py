@@ -76,11 +76,11 @@ VLLM_GEMM, VLLM_MLA = "vllm.third_party.deep_gemm", "vllm.third_party.flashmla.f
 )
 def test_the_vendor_that_runs(sm, name, fp8_scores, fp4_scores, fp8_attend, bf16_attend):
     fp8, fp4 = decide(name, sm, "fp8"), decide(name, sm, index_cache_dtype="fp4")
-    if sm in HOPPER:  # ours come first there
-        assert (vendor_for(fp8, "scores.ragged"), able_vendor(fp8, "scores.ragged")) == (None, fp8_scores)
-    else:
-        assert vendor_for(fp8, "scores.ragged") == fp8_scores
-    assert vendor_for(fp8, "attend") == fp8_attend
+    for route, vendor in (("scores.ragged", fp8_scores), ("attend", fp8_attend)):
+        if sm in HOPPER:  # ours come first there
+            assert (vendor_for(fp8, route), able_vendor(fp8, route)) == (None, vendor)
+        else:
+            assert vendor_for(fp8, route) == vendor
     assert vendor_for(decide(name, sm, "bf16"), "attend") == bf16_attend
     assert vendor_for(fp4, "scores") == fp4_scores
     assert fp8.cudagraph
