@@ -416,7 +416,7 @@ kernels:
     - <<: *flashmla-bf16
       id: flashmla-bf16-sm90
       checked: {90: ran}
-      why: The fastest on prompts with many heads. It never splits a row, so a few tokens leave most SMs idle.
+      why: Level with ours, or a little ahead, on prompts with many heads. It never splits a row, so a few tokens leave most SMs idle.
 
     - id: cuda-attend-wide
       code: cuda.attend_wide
@@ -511,9 +511,10 @@ architectures:
     top_k: [cuda-top-k, triton-top-k, torch-top-k]
     attend:
       - {kernel: flashmla-bf16-sm90, when: {num_heads: {min: 64}, tokens: {min: 512}}}
-      - {kernel: cuda-attend-wide, when: {num_heads: {min: 65}, tokens: {min: 3}}}
-      - {kernel: cuda-attend-wide, when: {cache_format: [fp8_ds_mla, fp8_v4], num_heads: {min: 33}, tokens: {min: 7}}}
-      - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 33}, tokens: {min: 9}}}
+      - {kernel: cuda-attend-wide, when: {num_heads: {min: 65}, tokens: {min: 5}}}
+      - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 65}, tokens: {min: 3}}}
+      - {kernel: cuda-attend-wide, when: {num_heads: {min: 33}, tokens: {min: 9}}}
+      - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 33}, tokens: {min: 6}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [bf16], num_heads: {min: 17}, tokens: {min: 25}}}
       - {kernel: cuda-attend-wide, when: {cache_format: [fp8_v4], num_heads: {min: 17}, tokens: {min: 100}}}
       - {kernel: cuda-attend-wide, when: {batch_invariant: [true], num_heads: {min: 33}}}
