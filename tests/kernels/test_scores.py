@@ -135,6 +135,29 @@ def test_ragged(indexer, chunk):
 def test_a_group_that_crosses_two_spans(indexer):
     check(*indexer(), [0, 300], [254, 7])
     check(*indexer(), [0, 300], [382, 7])
+    if indexer()[0].device.type == "cuda":
+        check(*indexer(), [0, 300], [4222, 7])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
+def test_a_prompts_heads_may_be_mostly_off(indexer, device, scale):
+    """Heads that are off add no error, at any size of the weights. NaN stays in its own token's row."""
+    binding, run = indexer()
+    layout, tokens, length = binding.problem.index_layout, 41, 8192
+    index = torch.empty(length // 64, 64, layout.row_bytes, dtype=torch.uint8, device=device)
+    layout.fill(index, layout.encode(torch.randn(length, 128, device=device) + 0.5))
+    table = torch.arange(len(index), dtype=torch.int32, device=device)
+    batch = Batch.ragged(table[None], table.new_full((1,), length), [tokens])
+    q = (torch.randn(tokens, 64, 128, device=device) - 0.2).bfloat16()  # about one product in seven is positive
+    weights = torch.rand(tokens, 64, device=device) * scale
+    q[6, 3, 5], weights[9] = torch.nan, 0
+    scores = run(ScoresArgs(index, q, weights, batch))[:, : length - tokens]
+    assert scores[6].isnan().all()
+    assert not scores[9].any()
+    for token in (0, 1, 5, 7, 8, 10, 36, 40):
+        expected = reference.score_row(index, table, length - tokens, q[token], weights[token])
+        assert reference.relative_error(scores[token], expected) < 4e-4, token
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 256])

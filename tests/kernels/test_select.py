@@ -8,12 +8,13 @@ import mla_dispatch as md
 pytestmark = pytest.mark.gpu
 
 PAGES = 1024
-RULES = {"plain": {}, "groups": {"index_ratio": 4, "index_groups": "own", "index_heads": 16}}
+RULES = {"plain": {}, "any order": {}, "groups": {"index_ratio": 4, "index_groups": "own", "index_heads": 16}}
 
 
 def plan_for(device, rule, score_bytes):
     spec = md.ModelSpec(**{"num_heads": 16, "index_heads": 64, "topk": 2048, "softmax_scale": 0.1, **RULES[rule]})
-    options = {"max_tokens": 4096, "max_context": 64 * PAGES, "deterministic": True, "score_bytes": score_bytes}
+    options = {"max_tokens": 4096, "max_context": 64 * PAGES, "score_bytes": score_bytes}
+    options["deterministic"] = rule != "any order"
     return md.plan(spec, "fp8", device=device, backends={"scores": "cuda", "top_k": "cuda"}, **options)
 
 
@@ -44,5 +45,8 @@ def test_any_buffer_gives_the_picks_of_the_whole_scores(device, rule, score_byte
         q = torch.randn(batch.num_tokens, heads, 128, device=device).bfloat16()
         weights = torch.randn(batch.num_tokens, heads, device=device)
         slots, positions = plan.select(cache, q, weights, batch, return_positions=True)
-        assert torch.equal(slots, plan.top_k(plan.scores(cache, q, weights, batch), batch)), batch.seq_lens
         assert torch.equal(slots, plan.slots_at(positions, batch))
+        expected = plan.top_k(plan.scores(cache, q, weights, batch), batch)
+        if rule == "any order":
+            slots, expected = slots.sort().values, expected.sort().values
+        assert torch.equal(slots, expected), batch.seq_lens

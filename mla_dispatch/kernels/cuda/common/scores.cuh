@@ -5,13 +5,16 @@
 // its own 16 keys of a tile through its own ring, which stays full across units, so only a new query needs a barrier.
 //
 // Defined by the build: HEADS, PAGE_KEYS, QUANTIZE (the query is bf16), GROUP, WHOLE_GROUPS (every request has a
-// multiple of GROUP tokens), WARPGROUPS, STAGES, UNITS_EACH.
+// multiple of GROUP tokens), WARPGROUPS, STAGES, UNITS_EACH, WEAVES.
 #pragma once
+#include "common/scores_deal.cuh"
 #include "common/scores_keys.cuh"
 #include "common/scores_query.cuh"
 
-constexpr int PREFETCHED_TILES = GROUP == 1 ? 2 : 1;  // by each warpgroup; more would hold up a large query
-constexpr bool STORE_LATE = GROUP > 2;                // a tile's scores leave under the next tile's first product
+// By each warpgroup, while the previous kernel may still run. More would hold up the first tile and the query.
+constexpr int PREFETCHED_TILES = !OVERLAPS ? 0 : GROUP == 1 ? 2 : 1;
+// A tile's scores leave under the next tile's first product.
+constexpr bool STORE_LATE = GROUP > 2 || Multiplier::LEAVES_GAPS;
 static_assert(HEADS <= 64 && PAGE_KEYS % WARP_KEYS == 0);
 
 struct Shared {
@@ -40,7 +43,7 @@ INLINE float exchange_sum(float first, float second, bool upper, int distance) {
 }
 
 // The key whose score this lane ends up with.
-INLINE int scored_row() { return threadIdx.x % 32 / 4 + threadIdx.x % 2 * 8; }
+INLINE int scored_row() { return threadIdx.x % 32 / 4 * 2 + threadIdx.x % 2; }
 
 // A tile's scores, still spread over each quad.
 struct Partial {
@@ -81,16 +84,17 @@ INLINE void score_unit(const Arguments& a, const SharedQuery& shared, const Sche
   float* out = kept(a.out + (schedule.first_token(number) + Partial::odd_token()) * a.out_stride);
 
   Partial partial;
-  for (; tile < end; tile += WARPGROUPS, position += WARPGROUPS * TILE_KEYS) {
+  for (const int step = WARPGROUPS * schedule.stride; tile < end; tile += step, position += step * TILE_KEYS) {
     u32 keys[4][4];
-    float scale;
+    float2 scales;
     Products products;
     stream.look_ahead(a, schedule);
-    const bool cached = stream.take(keys, scale);
+    const bool cached = stream.take(keys, scales);
     multiplier.start(products, keys, 0);
     stream.fill(a);
     if (STORE_LATE) partial.store(a, unit, out);
-    partial.scale = scale * (Multiplier::UNIT / 2), partial.cached = cached, partial.position = position;
+    partial.scale = (lane % 2 ? scales.y : scales.x) * (Multiplier::UNIT / 2);
+    partial.cached = cached, partial.position = position;
 #pragma unroll
     for (int member = 0; member < GROUP; ++member) {
       if (member) {
@@ -105,26 +109,40 @@ INLINE void score_unit(const Arguments& a, const SharedQuery& shared, const Sche
   if (STORE_LATE) partial.store(a, unit, out);
 }
 
-// Makes the schedule, and brings in the first query and tile. If `guessing`, it starts before the previous kernel has
-// ended, and gives false should that kernel then change the lengths or the table.
-INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStream& stream, int share, bool guessing) {
-  const int lane = threadIdx.x % 32;
-  schedule = Schedule(a, shared.schedule, share);
-  if (schedule.is_empty()) {
-    if (guessing) follow_previous_kernel();
-    return !__syncthreads_or(guessing && schedule.has_changed(a));
-  }
-  const Entry entry = find_entry(a, schedule, lane);
-  const Place place = entry.read();
-  const int unit = schedule.unit_of(schedule.first_tile);
+#if WEAVES
+// As `score_unit`, for a woven one.
+INLINE void score_woven(const Arguments& a, SharedQuery& shared, const Schedule& schedule, KeyStream& stream,
+                        int number, int& tile, int end);
+#endif
+
+// Makes an even schedule, and brings in the first query and tile.
+INLINE Schedule begin(const Arguments& a, Shared& shared, KeyStream& stream, int share) {
+  const Schedule schedule(a, shared.schedule, share);
+  if (schedule.is_empty()) return schedule;
+  const Place place = find_entry(a, schedule, threadIdx.x % 32).read();
+  const Query query(a, schedule, schedule.unit_of(schedule.first_tile));
+  stream.start(a, place);
+  query.store(shared.query);
+  publish_to_async();
+  __syncthreads();
+  return schedule;
+}
+
+// As `begin`, for a small batch. If `guessing`, it starts before the previous kernel has ended, and gives false should
+// that kernel then change the lengths or the table.
+INLINE bool begin_dealt(const Arguments& a, Shared& shared, KeyStream& stream, bool guessing) {
+  const Deal deal(a);
+  const int token = deal.hand.number * UNIT_STEP, tokens = deal.has_tiles() ? tokens_of(deal.hand.unit) : 0;
+  if (threadIdx.x % 32 < PREFETCHED_TILES) prefetch_keys(a, deal.place);
   if (guessing) {
-    prefetch_query(a, schedule, unit);
-    if (lane < PREFETCHED_TILES) prefetch_keys(a, place);
+    prefetch_query(a, token, tokens);
     follow_previous_kernel();
   }
-  const Query query(a, schedule, unit);
-  stream.start(a, place);
-  const bool changed = guessing && (entry.read().page != place.page | schedule.has_changed(a));
+  // All warps go by the first one's hand, so they stay together even if the lengths are still changing.
+  if (threadIdx.x == 0) shared.schedule.hand = deal.hand, shared.schedule.units[0] = deal.hand.unit;
+  const Query query(a, token, tokens, is_woven(deal.hand.unit));
+  stream.start(a, deal.place);
+  const bool changed = guessing && deal.has_changed(a);
   query.store(shared.query);
   publish_to_async();
   return !__syncthreads_or(changed);
@@ -133,16 +151,23 @@ INLINE bool begin(const Arguments& a, Shared& shared, Schedule& schedule, KeyStr
 // All that follows `begin`.
 INLINE void score_share(const Arguments& a, Shared& shared, const Schedule& schedule, KeyStream& stream) {
   if (schedule.is_empty()) return;
+  if (WHOLE_GROUPS) stream.set_policy(a, schedule);
   // Only now: publishing waits for the copies in flight, and more of them would hold up the first tile.
 #pragma unroll
   for (int stage = 1; stage < STAGES; ++stage) stream.fill(a);
 
   int unit = schedule.unit_of(schedule.first_tile);
-  for (int tile = schedule.first_tile + __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);;) {
+  for (int tile = schedule.first_tile + __shfl_sync(ALL_LANES, threadIdx.x / 128, 0) * schedule.stride;;) {
     const int end = schedule.units[unit].first_tile + tiles_of(schedule.units[unit].length);
     const int next = end < schedule.end_tile ? schedule.unit_of(end) : -1;
-    if (next >= 0) prefetch_query(a, schedule, next);
-    score_unit(a, shared.query, schedule, stream, unit, tile, min(end, schedule.end_tile));
+    if (next >= 0) prefetch_query(a, schedule.first_token(next), tokens_of(schedule.units[next]));
+    const int last = __shfl_sync(ALL_LANES, min(end, schedule.end_tile), 0);
+#if WEAVES
+    if (WHOLE_GROUPS || __any_sync(ALL_LANES, is_woven(schedule.units[unit])))
+      score_woven(a, shared.query, schedule, stream, unit, tile, last);
+    else
+#endif
+      score_unit(a, shared.query, schedule, stream, unit, tile, last);
     if (next < 0) return;
     unit = next;
     const Query query(a, schedule, unit);
@@ -156,18 +181,19 @@ INLINE void score_share(const Arguments& a, Shared& shared, const Schedule& sche
 INLINE void run_scores(const Arguments& a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *(Shared*)memory;
-  warm_first_pages(a);
   Schedule schedule;
-  KeyStream stream(a, shared.rings[threadIdx.x / 32][0], scored_row());
-
+  KeyStream stream(a, shared.rings[threadIdx.x / 32][0]);
   // Whatever the lengths and the table hold, they lead only to addresses inside the tensors. So a decode batch guesses
   // that they are final. A ragged one cannot, since its token map is used unchecked.
-  if (a.requests) follow_previous_kernel();
-  // The vote shows the compiler that a warp stays together, which keeps the main loop short.
-  if (!OVERLAPS || a.requests || !__any_sync(ALL_LANES, begin(a, shared, schedule, stream, blockIdx.x, true))) {
-    wait_for_copies<0>();
-    begin(a, shared, schedule, stream, blockIdx.x, false);
+  bool dealt = can_deal(a), guessing = OVERLAPS && dealt && (WHOLE_GROUPS || !a.requests);
+  if (!guessing) follow_previous_kernel();
+  // The votes show the compiler that a warp stays together, which keeps the main loop short.
+  if (dealt) {
+    for (; !__any_sync(ALL_LANES, begin_dealt(a, shared, stream, guessing)); guessing = false) wait_for_copies<0>();
+    schedule = Schedule(shared.schedule);
+    dealt = __any_sync(ALL_LANES, schedule.stride);
   }
+  if (__builtin_expect(!dealt, 0)) schedule = begin(a, shared, stream, blockIdx.x);
   if (a.cleared && blockIdx.x == 0 && threadIdx.x < 2) a.cleared[threadIdx.x] = 0;
   score_share(a, shared, schedule, stream);
 }

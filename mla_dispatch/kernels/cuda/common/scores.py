@@ -36,15 +36,21 @@ UNIT_BYTES = 16
 SPILL_BYTES = 4  # one word, which a group of three tokens with 64 heads has no register for
 
 
+class Block(NamedTuple):
+    warpgroups: int
+    stages: int  # of each warp's ring
+    least_shared_bytes: int = 0
+
+
 class Design(NamedTuple):
     """What sets one kernel apart, for one problem."""
 
     source: str
-    stages: int
-    warpgroups: Callable[[int], int]  # by the products' columns: tokens x heads
+    block: Callable[[int, int], Block]  # by a unit's tokens and heads
     most_group: int = MOST_GROUP
     defines: tuple[tuple[str, int], ...] = ()
-    uneven_units_each: int = 1  # that a thread schedules, where most tokens start no unit
+    uneven_span: int = 1  # the least tokens that are scheduled together, where most of them start no unit
+    weaves: bool = False  # has sm90/scores_woven.cuh
 
 
 def padded_heads(problem: Problem) -> int:
@@ -61,8 +67,9 @@ def program(design: Design, problem: Problem, group_size: int, quantize: bool) -
     """`quantize` says that the query is bf16."""
     group = design.most_group if group_size == UNEVEN else group_size
     columns = padded_heads(problem)
-    warpgroups = design.warpgroups(group * columns)
-    threads, units_each = 128 * warpgroups, design.uneven_units_each if group_size == UNEVEN else 1
+    warpgroups, stages, least_shared_bytes = design.block(group, columns)
+    threads = 128 * warpgroups
+    units_each = ceil_div(design.uneven_span, threads) if group_size == UNEVEN else 1
     defines = {
         "HEADS": problem.spec.index_heads,
         "PAGE_KEYS": problem.index_layout.page_size,
@@ -71,11 +78,13 @@ def program(design: Design, problem: Problem, group_size: int, quantize: bool) -
         "GROUP": group,
         "WHOLE_GROUPS": group_size != UNEVEN,
         "WARPGROUPS": warpgroups,
-        "STAGES": design.stages,
+        "STAGES": stages,
         "UNITS_EACH": units_each,
+        "WEAVES": design.weaves and group == MOST_GROUP,
     }
-    queries, rings = group * columns * problem.index_layout.row_bytes, threads // 32 * design.stages * STAGE_BYTES
-    shared_bytes = queries + rings + units_each * threads * UNIT_BYTES + 128 * (units_each + 1)
+    queries = group * columns * problem.index_layout.row_bytes
+    rings = threads // 32 * stages * STAGE_BYTES
+    shared_bytes = max(queries + rings + units_each * threads * UNIT_BYTES + 128 * (units_each + 2), least_shared_bytes)
     fixed = (*defines.items(), *design.defines)
     return Program(design.source, ARGUMENTS, threads, shared_bytes, fixed, harmless_spill_bytes=SPILL_BYTES)
 

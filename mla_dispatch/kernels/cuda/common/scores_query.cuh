@@ -10,14 +10,16 @@ constexpr int QUERY_CHUNKS = COLUMNS * DIM / 16, CHUNKS_EACH = (QUERY_CHUNKS + T
 using Products = float[COLUMNS / 8][4];
 
 struct SharedQuery {
-  u8 codes[GROUP][COLUMNS * DIM];
-  float gains[GROUP][COLUMNS];
+  u8 codes[GROUP * COLUMNS * DIM];  // the products' right operands, one after another
+  float gains[GROUP][COLUMNS + 4];  // padded, so that tokens start in different banks
 };
 
-INLINE void prefetch_query(const Arguments& a, const Schedule& schedule, int unit) {
+// threadIdx.x, for what is done once a unit. The compiler cannot work that out early, and hold it in registers that the
+// loop over tiles needs.
+INLINE u32 fresh_thread() { return WEAVES ? __shfl_sync(ALL_LANES, threadIdx.x, threadIdx.x) : threadIdx.x; }
+
+INLINE void prefetch_query(const Arguments& a, i64 token, int tokens) {
   constexpr int TOKEN_BYTES = HEADS * DIM * (QUANTIZE ? 2 : 1);
-  const i64 token = schedule.first_token(unit);
-  const int tokens = tokens_of(schedule.units[unit]);
 #pragma unroll
   for (int i = 0; i * 128 * THREADS < GROUP * TOKEN_BYTES; ++i) {
     const int at = 128 * (i * THREADS + threadIdx.x);
@@ -30,15 +32,18 @@ INLINE void prefetch_query(const Arguments& a, const Schedule& schedule, int uni
 struct Query {
   uint4 values[GROUP][CHUNKS_EACH][QUANTIZE ? 2 : 1] = {};
   float weights[GROUP][CHUNKS_EACH] = {};
+  bool woven;
+  u32 thread = fresh_thread();
 
-  INLINE Query(const Arguments& a, const Schedule& schedule, int unit) {
-    const i64 token = schedule.first_token(unit);
-    const int tokens = tokens_of(schedule.units[unit]);
+  INLINE Query(const Arguments& a, const Schedule& schedule, int unit)
+      : Query(a, schedule.first_token(unit), tokens_of(schedule.units[unit]), is_woven(schedule.units[unit])) {}
+
+  INLINE Query(const Arguments& a, i64 token, int tokens, bool woven) : woven(woven) {
 #pragma unroll
     for (int member = 0; member < GROUP; ++member)
 #pragma unroll
       for (int i = 0; i < CHUNKS_EACH; ++i) {
-        const int chunk = threadIdx.x + i * THREADS;
+        const u32 chunk = thread + i * THREADS;
         if (member >= tokens || chunk >= HEADS * 8) continue;
         const uint4* source = (const uint4*)a.q + ((token + member) * HEADS * 8 + chunk) * (QUANTIZE ? 2 : 1);
         values[member][i][0] = __ldcg(source);
@@ -73,12 +78,13 @@ struct Query {
     for (int member = 0; member < GROUP; ++member)
 #pragma unroll
       for (int i = 0; i < CHUNKS_EACH; ++i) {
-        const int chunk = threadIdx.x + i * THREADS;
+        const u32 chunk = thread + i * THREADS, head = chunk / 8;
         if (chunk >= QUERY_CHUNKS) continue;
         uint4 codes = values[member][i][0];
         const float scale = QUANTIZE ? quantize(codes, values[member][i][0], values[member][i][QUANTIZE]) : 1;
-        *(uint4*)(shared.codes[member] + swizzled(chunk / 8, chunk % 8)) = codes;
-        if (chunk % 8 == 0) shared.gains[member][chunk / 8] = weights[member][i] * scale;
+        const u32 product = woven ? head % 8 / 2 : member, column = woven ? (head & ~6) + 2 * member : head;
+        *(uint4*)(shared.codes + swizzled(product * COLUMNS + column, chunk % 8)) = codes;
+        if (chunk % 8 == 0) shared.gains[member][head] = weights[member][i] * scale;
       }
   }
 };

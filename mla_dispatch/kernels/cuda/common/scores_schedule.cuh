@@ -5,7 +5,7 @@
 constexpr int THREADS = 128 * WARPGROUPS, WARPS = THREADS / 32;
 constexpr int SPAN_UNITS = UNITS_EACH * THREADS;  // whose tiles the blocks share out together
 constexpr int DIM = 128, TILE_KEYS = 64, WARP_KEYS = 16;
-constexpr int MOST_EXTRA_TILES = 3;  // that a block takes on so as to stay within one unit
+constexpr int UNIT_STEP = WHOLE_GROUPS ? GROUP : 1;  // tokens from one would-be unit to the next
 
 struct Arguments {
   const u8 *index, *q;
@@ -24,88 +24,98 @@ struct alignas(16) Unit {
   int request, tokens, length, first_tile;
 };
 
-INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens; }
+// Added to the `tokens` of a unit that is not its request's last, which then goes through sm90/scores_woven.cuh. A last
+// one may be a single decode token, on which four products would be wasted.
+constexpr int NOT_LAST = WEAVES ? 8 : 0;
+
+INLINE int tokens_of(const Unit& unit) { return WHOLE_GROUPS ? GROUP : unit.tokens & ~NOT_LAST; }
+INLINE bool is_woven(const Unit& unit) { return WHOLE_GROUPS ? WEAVES : unit.tokens & NOT_LAST; }
+
+// A block that has one unit to itself takes every `parts`th of its tiles.
+struct Hand {
+  Unit unit;
+  int number, part, parts;  // no parts: whole blocks cannot share this batch fairly
+};
 
 struct SharedSchedule {
   Unit units[SPAN_UNITS];
-  int4 claim;  // this block's first tile, the one after its last, and their unit
+  Hand hand;
   int warp_tiles[UNITS_EACH][WARPS];
 };
 
 INLINE int tiles_of(int length) { return (u32)(length + TILE_KEYS - 1) / TILE_KEYS; }
 
-// Where the first token of a would-be unit stands in its request.
+// A would-be unit, as it is read. Nothing waits for its length until `unit` is called.
 struct Opening {
-  int request, later, previous_request;
+  int token, request, later, previous_request = -1;
+  int length, most_seen;
 
   Opening() = default;
 
-  INLINE Opening(const Arguments& a, int token) : request(token), later(0), previous_request(-1) {
+  INLINE Opening(const Arguments& a, int number) : token(number * UNIT_STEP) {
+    const int known = min(token, a.tokens - 1);
     if (!WHOLE_GROUPS && a.requests) {
-      request = a.requests[token], later = a.later[token], previous_request = a.requests[max(token - 1, 0)];
-    } else if (GROUP > 1 || a.next_n > 1) {
-      request = (u32)token / a.next_n, later = (request + 1) * a.next_n - 1 - token;
+      request = a.requests[known], later = a.later[known], previous_request = a.requests[max(known - 1, 0)];
+    } else if (WHOLE_GROUPS && a.next_n == GROUP) {
+      request = (u32)known / GROUP, later = GROUP - 1;
+    } else {
+      request = (u32)known / a.next_n, later = (request + 1) * a.next_n - 1 - known;
       if (later < a.next_n - 1) previous_request = request;
     }
   }
-};
 
-// This thread's units of a span, with all their reads in flight together.
-// Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
-INLINE void describe_units(const Arguments& a, int first_unit, Unit (&units)[UNITS_EACH]) {
-  const auto token_of = [&](int i) {
-    return (first_unit + i * THREADS + (int)threadIdx.x) * (WHOLE_GROUPS ? GROUP : 1);
-  };
-#pragma unroll
-  for (Unit& unit : units) unit = {};
-  if (token_of(0) >= a.tokens) return;
-  Opening openings[UNITS_EACH];
-  int lengths[UNITS_EACH];
-#pragma unroll
-  for (int i = 0; i < UNITS_EACH; ++i) openings[i] = Opening(a, min(token_of(i), a.tokens - 1));
-#pragma unroll
-  for (int i = 0; i < UNITS_EACH; ++i) lengths[i] = __ldcg(a.seq_lens + openings[i].request * a.length_step);
-  const int most_seen = a.most_seen ? __ldcg(a.most_seen) : 0x7fffffff;
-#pragma unroll
-  for (int i = 0; i < UNITS_EACH; ++i) {
-    const auto [request, later, previous_request] = openings[i];
-    const int token = token_of(i), tokens = WHOLE_GROUPS ? GROUP : min(later % GROUP + 1, a.tokens - token);
+  INLINE void read(const Arguments& a) {
+    length = __ldcg(a.seq_lens + request * a.length_step), most_seen = a.most_seen ? __ldcg(a.most_seen) : 0x7fffffff;
+  }
+
+  // Groups are counted from a request's end, so only its first may be short. A token that starts none has length 0.
+  INLINE Unit unit(const Arguments& a) const {
+    const int tokens = WHOLE_GROUPS ? GROUP : min(later % GROUP + 1, a.tokens - token), seen = max(length, 0) - later;
     const bool opens =
         WHOLE_GROUPS || token == a.first_token || request != previous_request || later % GROUP == GROUP - 1;
-    const int seen = max(lengths[i], 0) - later;
     const int fewest = keys_seen(max(min(seen, most_seen), 0)),
               keys = keys_seen(max(min(seen + tokens - 1, most_seen), 0));
-    if (token < a.tokens && opens && keys >= a.least_keys && fewest <= a.most_keys)
-      units[i] = {request, tokens, min(keys, a.width)};
+    const bool wanted = token < a.tokens && opens && keys >= a.least_keys && fewest <= a.most_keys;
+    return {request, tokens + (later >= GROUP) * NOT_LAST, wanted ? min(keys, a.width) : 0};
   }
-}
+};
 
-// One block's even share of a run of tiles: its first, and the one after its last.
-// Rounding only moves a boundary, and both of its blocks see it alike. Integer division would delay the first tile.
-INLINE int2 split(int first_tile, int tiles, int block, int blocks) {
-  const float share = __fdividef(tiles, blocks);
-  const auto boundary = [&](int at) { return at == blocks ? tiles : min(__float2int_rn(at * share), tiles); };
-  return {first_tile + boundary(block), first_tile + boundary(block + 1)};
+// Some would-be units, `step` apart, with all their reads in flight together.
+template <int COUNT>
+INLINE void read_openings(const Arguments& a, int first, int step, Opening (&openings)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) openings[i] = Opening(a, first + i * step);
+#pragma unroll
+  for (Opening& opening : openings) opening.read(a);
 }
 
 // This block's tiles, and where each lies.
 struct Schedule {
   const Unit* units;
   int first_unit, first_tile, end_tile;
-  int lowest_unit = 0, unit_count;  // those that the tiles may be in
+  int unit_count, stride = 1;  // from one of the block's tiles to the next
 
   Schedule() = default;
+
+  INLINE Schedule(SharedSchedule& shared) : units(shared.units) {
+    const Hand& hand = shared.hand;
+    first_unit = hand.number, unit_count = 1;
+    first_tile = hand.part, end_tile = tiles_of(hand.unit.length), stride = hand.parts;
+  }
 
   // Each span of units is cut into `a.blocks` shares.
   INLINE Schedule(const Arguments& a, SharedSchedule& shared, int share) : units(shared.units) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int span = share < a.blocks ? 0 : (u32)share / a.blocks, block = share - span * a.blocks;
     first_unit = a.first_token + span * SPAN_UNITS;
-    unit_count = min(SPAN_UNITS, (WHOLE_GROUPS ? a.tokens / GROUP : a.tokens) - first_unit);
+    unit_count = min(SPAN_UNITS, a.tokens / UNIT_STEP - first_unit);
     Unit own[UNITS_EACH];
-    describe_units(a, first_unit, own);
+    Opening openings[UNITS_EACH];
+    read_openings(a, first_unit + threadIdx.x, THREADS, openings);
 #pragma unroll
     for (int i = 0; i < UNITS_EACH; ++i) {
+      if (i && i * THREADS >= unit_count) break;
+      own[i] = openings[i].unit(a);
       const int end = warp_prefix_sum(tiles_of(own[i].length));
       if (lane == 31) shared.warp_tiles[i][warp] = end;
       own[i].first_tile = end - tiles_of(own[i].length);
@@ -114,55 +124,30 @@ struct Schedule {
     int total = 0;
 #pragma unroll
     for (int i = 0; i < UNITS_EACH; ++i) {
+      if (i && i * THREADS >= unit_count) break;
       const int of_warp = lane < WARPS ? shared.warp_tiles[i][lane] : 0;
       own[i].first_tile += total + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0);
       shared.units[i * THREADS + threadIdx.x] = own[i];
       total += __reduce_add_sync(ALL_LANES, of_warp);
     }
-    const Unit& unit = own[0];
-    const int spare = a.blocks - unit_count;
-    // A block that crosses into another unit waits for its query. So where that costs few tiles, each unit gets whole
-    // blocks: one, and its share of the spare ones.
-    const bool by_unit = unit_count > 1 && spare > 0 && (i64)total * unit_count <= MOST_EXTRA_TILES * a.blocks * spare;
-    const int2 even = split(0, total, block, a.blocks);
-    first_tile = even.x, end_tile = even.y;
-    if (by_unit && threadIdx.x < unit_count) {
-      const float per_tile = __fdividef(spare, max(total, 1));
-      const auto first_block = [&](int number, int tile) {
-        return number == unit_count ? a.blocks : number + min((int)(tile * per_tile), spare);
-      };
-      const int tiles = tiles_of(unit.length), first = first_block(threadIdx.x, unit.first_tile);
-      const int after = first_block(threadIdx.x + 1, unit.first_tile + tiles);
-      if (first <= block && block < after) {
-        const int2 part = split(unit.first_tile, tiles, block - first, after - first);
-        shared.claim = {part.x, part.y, (int)threadIdx.x};
-      }
-    }
+    // Rounding only moves a boundary, and both of its blocks see it alike. Integer division would take longer.
+    const float each = __fdividef(total, a.blocks);
+    const auto boundary = [&](int at) { return at == a.blocks ? total : min(__float2int_rn(at * each), total); };
+    first_tile = boundary(block), end_tile = boundary(block + 1);
     __syncthreads();
-    if (by_unit) first_tile = shared.claim.x, end_tile = shared.claim.y, lowest_unit = shared.claim.z, unit_count = 1;
   }
 
-  INLINE bool is_empty() const { return first_tile == end_tile; }
+  INLINE bool is_empty() const { return first_tile >= end_tile; }
 
   // The last unit that starts at or before the tile, which is never an empty one.
   INLINE int unit_of(int tile) const {
-    int low = lowest_unit;
+    int low = 0;
     for (int count = unit_count; count > 1; count -= count / 2)
       if (units[low + count / 2].first_tile <= tile) low += count / 2;
     return low;
   }
 
-  // Reads this thread's lengths a second time.
-  INLINE bool has_changed(const Arguments& a) const {
-    Unit fresh[UNITS_EACH];
-    describe_units(a, first_unit, fresh);
-    bool changed = false;
-#pragma unroll
-    for (int i = 0; i < UNITS_EACH; ++i) changed |= fresh[i].length != units[i * THREADS + threadIdx.x].length;
-    return changed;
-  }
-
-  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * (WHOLE_GROUPS ? GROUP : 1); }
+  INLINE i64 first_token(int unit) const { return (i64)(first_unit + unit) * UNIT_STEP; }
 };
 
 // Where in a tile this warp's keys start.
@@ -184,12 +169,15 @@ struct Entry {
   INLINE Place read() const { return {page ? __ldcg(page) : ~0u, row}; }
 };
 
-// Of the `turn`th tile that this warp takes.
-INLINE Entry find_entry(const Arguments& a, const Schedule& schedule, int turn) {
-  const int tile = schedule.first_tile + threadIdx.x / 128 + turn * WARPGROUPS;
-  if (tile >= schedule.end_tile) return {};
-  const Unit unit = schedule.units[schedule.unit_of(tile)];
-  const u32 position = (tile - unit.first_tile) * TILE_KEYS + warp_start();
+INLINE Entry entry_at(const Arguments& a, const Unit& unit, u32 position) {
   if (position >= unit.length) return {};
   return {a.table + unit.request * a.table_stride + position / PAGE_KEYS * a.page_step, position % PAGE_KEYS};
+}
+
+// Of the `turn`th tile that this warp takes.
+INLINE Entry find_entry(const Arguments& a, const Schedule& schedule, int turn) {
+  const int tile = schedule.first_tile + (threadIdx.x / 128 + turn * WARPGROUPS) * schedule.stride;
+  if (tile >= schedule.end_tile) return {};
+  const Unit unit = schedule.units[schedule.unit_of(tile)];
+  return entry_at(a, unit, (tile - unit.first_tile) * TILE_KEYS + warp_start());
 }

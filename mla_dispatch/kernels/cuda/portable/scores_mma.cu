@@ -34,6 +34,7 @@ INLINE void multiply_step(Products& d, const u32 (&keys)[4][4], const u32 (&quer
 
 struct Multiplier {
   static constexpr float UNIT = E4M3_UNIT * E4M3_UNIT;
+  static constexpr bool LEAVES_GAPS = SM >= 89;  // between its products, which converting the keys fills on SM80
 
   u32 query[GROUP][COLUMNS / 8][STEPS][2];
   bool holds_nan[GROUP];
@@ -45,7 +46,8 @@ struct Multiplier {
     for (int i = 0; i < GROUP * COLUMNS / 4; ++i) {
       const int member = i / (COLUMNS / 4), octet = i / 2 % (COLUMNS / 8), first = i % 2 * 4;
       u32 codes[4];
-      load_fragments(codes, shared_address(shared.codes[member]) + swizzled(8 * octet + lane % 8, first + lane / 8));
+      load_fragments(codes, shared_address(shared.codes) + member * COLUMNS * DIM +
+                                swizzled(8 * octet + lane % 8, first + lane / 8));
 #pragma unroll
       for (int j = 0; j < 4; ++j) set_query(query[member][octet], first + j, codes[j]), nans[member].include(codes[j]);
     }

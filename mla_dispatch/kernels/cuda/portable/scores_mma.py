@@ -11,8 +11,7 @@ from mla_dispatch.problem import Problem
 E4M3_PRODUCT_SMS = (89, 120, 121)
 SMS_WITH_LARGER_PRODUCTS = (90, 100, 103)  # where the other kernels use instructions that are faster than mma.sync
 MOST_QUERY_BYTES = 128  # that a warp has registers for, of each of the 128 columns
-WARPGROUPS = 2
-STAGES = 4
+BLOCK = scores.Block(warpgroups=2, stages=4)
 
 
 def design(problem: Problem, gpu: Gpu) -> scores.Design:
@@ -20,7 +19,7 @@ def design(problem: Problem, gpu: Gpu) -> scores.Design:
     # Where a warp's keys start at any row of a page, finding them takes registers that the largest group needs.
     most_tokens = 2 if scores.TILE_KEYS % problem.index_layout.page_size else scores.MOST_GROUP
     most_group = min(MOST_QUERY_BYTES // (scores.padded_heads(problem) * (1 if e4m3 else 2)), most_tokens)
-    return scores.Design("portable/scores_mma.cu", STAGES, lambda _: WARPGROUPS, most_group, (("E4M3_PRODUCTS", e4m3),))
+    return scores.Design("portable/scores_mma.cu", lambda *_: BLOCK, most_group, (("E4M3_PRODUCTS", e4m3),))
 
 
 def variants(gpu: Gpu) -> list[Variant]:

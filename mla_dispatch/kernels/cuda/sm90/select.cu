@@ -102,11 +102,16 @@ INLINE void advance(const Arguments& a, Shared& shared) {
   __syncthreads();
 }
 
-INLINE void score_piece(const Arguments& all, Shared& shared, int share) {
+INLINE void await_phase(const Arguments& a, int phase) {
+  if (threadIdx.x == 0) wait_until_at_least(a.counters + 1, phase * gridDim.x);
+  __syncthreads();
+}
+
+INLINE void score_piece(const Arguments& all, Shared& shared, int phase, int share) {
   const scoring::Arguments a = scoring_arguments(all, shared.piece);
-  scoring::Schedule schedule;
-  scoring::KeyStream stream(a, shared.scoring.rings[threadIdx.x / 32][0], scoring::scored_row());
-  scoring::begin(a, shared.scoring, schedule, stream, share, false);
+  scoring::KeyStream stream(a, shared.scoring.rings[threadIdx.x / 32][0]);
+  const scoring::Schedule schedule = scoring::begin(a, shared.scoring, stream, share);
+  await_phase(all, phase);  // only now is the buffer needed
   scoring::score_share(a, shared.scoring, schedule, stream);
   wait_for_copies<0>();
 }
@@ -156,10 +161,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select(const __grid_con
     while (__any_sync(ALL_LANES, shared.piece_number < phase / 2)) advance(a, shared);
     const bool finished = __any_sync(ALL_LANES, shared.piece.first == shared.piece.end);
     if (!finished) {
-      if (threadIdx.x == 0) wait_until_at_least(a.counters + 1, phase * gridDim.x);
-      __syncthreads();
-      if (phase % 2) pick_for_piece(a, shared, task - phase * gridDim.x);
-      else score_piece(a, shared, task - phase * gridDim.x);
+      const int share = task - phase * gridDim.x;
+      if (phase % 2) await_phase(a, phase), pick_for_piece(a, shared, share);
+      else score_piece(a, shared, phase, share);
     }
     __syncthreads();
     if (threadIdx.x == 0) __threadfence(), atomicAdd(a.counters + 1, 1);

@@ -28,15 +28,25 @@ ARGUMENTS = """
 MOST_BUFFER = 1 << 30  # scores
 SPILL_BYTES = 128  # scoring takes every register, so what the loop around it keeps goes to memory
 
+# Single tokens wait for memory, so they leave half of an SM to the top-k, whose blocks then start early. The driver
+# sets aside shared memory for two such blocks, and the second one's share has to hold the top-k's.
+HALF_AN_SM = scores.Block(warpgroups=2, stages=4, least_shared_bytes=100 << 10)
 # Four warpgroups leave a thread 128 registers, which hold the weights of this many tokens x heads.
 MOST_WEIGHTS_FOR_FOUR_WARPGROUPS = 128
-DESIGN = scores.Design(
-    "sm90/scores.cu", 2, lambda columns: 4 if columns <= MOST_WEIGHTS_FOR_FOUR_WARPGROUPS else 3, uneven_units_each=4
-)
+PIECE_SPAN = 1536  # the tokens of a piece, more of which seldom fit the buffer
+
+
+def block(tokens: int, heads: int) -> scores.Block:
+    if tokens == 1:
+        return HALF_AN_SM
+    return scores.Block(warpgroups=4 if tokens * heads <= MOST_WEIGHTS_FOR_FOUR_WARPGROUPS else 3, stages=2)
+
+
+DESIGN = scores.Design("sm90/scores.cu", block, uneven_span=4096, weaves=True)
 
 
 def program(problem: Problem, quantize: bool) -> Program:
-    scoring = scores.program(DESIGN, problem, scores.UNEVEN, quantize)
+    scoring = scores.program(DESIGN._replace(uneven_span=PIECE_SPAN), problem, scores.UNEVEN, quantize)
     picking, picking_bytes = top_k.defines(problem, scoring.threads // 128)
     shared_bytes = max(scoring.shared_bytes, picking_bytes) + 512
     defines = tuple((dict(scoring.defines) | picking).items())

@@ -14,9 +14,11 @@ INLINE void copy_to_panels(u8* panels, int row, const u8* source, bool exists) {
 }
 
 // Groups of eight rows are 1,024 bytes apart, and further columns are in the next panel. Add bytes / 16 to move it.
-INLINE u64 panel_descriptor(const void* panel) {
-  return (u64)(shared_address(panel) >> 4 & 0x3fff) | (u64)PANEL_BYTES / 16 << 16 | 64ull << 32 | 1ull << 62;
+INLINE u64 descriptor_at(u32 address) {
+  return (u64)(address >> 4 & 0x3fff) | (u64)PANEL_BYTES / 16 << 16 | 64ull << 32 | 1ull << 62;
 }
+
+INLINE u64 panel_descriptor(const void* panel) { return descriptor_at(shared_address(panel)); }
 
 #define FRAGMENT(d, i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define FRAGMENTS(d)                                                                                              \
