@@ -12,11 +12,13 @@ import statistics
 import tempfile
 import traceback
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from presets import PRESETS, preset_config
@@ -117,6 +119,23 @@ def spoil_selection(model: torch.nn.Module) -> None:
         if name.endswith("indexer.wq_b.weight"):
             half = weight.data[: len(weight) // 2]
             half.copy_(half.float().flip(0))
+
+
+@contextmanager
+def timed_replays() -> Iterator[list[tuple[Any, Any]]]:
+    """Gives the events before and after each graph that is replayed meanwhile."""
+    replay, spans = torch.cuda.CUDAGraph.replay, list[tuple[Any, Any]]()
+
+    def timed(graph: torch.cuda.CUDAGraph) -> None:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(1_000_000)  # so that the launch is not timed
+        start.record()
+        replay(graph)
+        end.record()
+        spans.append((start, end))
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
+        yield spans
 
 
 def distance(first: list[float], second: list[float]) -> float:

@@ -9,11 +9,19 @@ from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from comparison import MIXED_PROMPTS, SCORED_PROMPTS, SCORED_TOKENS, TIMED_DECODES, Job, randomize, spoil_selection
+from comparison import (
+    MIXED_PROMPTS,
+    SCORED_PROMPTS,
+    SCORED_TOKENS,
+    TIMED_DECODES,
+    Job,
+    randomize,
+    spoil_selection,
+    timed_replays,
+)
 from sglang.srt.entrypoints import engine
 from sglang.srt.managers import scheduler
 from sglang.srt.model_loader import loader
@@ -45,16 +53,7 @@ def fill_weights(model: torch.nn.Module) -> None:
 
 
 def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
-    run_batch, replay, spoiled = scheduler.Scheduler.run_batch, torch.cuda.CUDAGraph.replay, list[bool]()
-    spans = list[tuple[Any, Any]]()
-
-    def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(1_000_000)  # so that the launch is not timed
-        start.record()
-        replay(graph)
-        end.record()
-        spans.append((start, end))
+    run_batch, spoiled = scheduler.Scheduler.run_batch, list[bool]()
 
     def step(self: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
         order = batch.reqs[0].rid if batch.reqs else ""
@@ -63,8 +62,7 @@ def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
             spoiled.append(True)
         if not (order.startswith(TIME) and batch.forward_mode.is_decode()):
             return run_batch(self, batch, *arguments, **options)
-        spans.clear()
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
+        with timed_replays() as spans:
             result = run_batch(self, batch, *arguments, **options)
         torch.cuda.synchronize()
         with steps.open("a") as record:

@@ -9,7 +9,16 @@ from unittest import mock
 
 import numpy as np
 import torch
-from comparison import MIXED_PROMPTS, SCORED_PROMPTS, SCORED_TOKENS, TIMED_DECODES, Job, randomize, spoil_selection
+from comparison import (
+    MIXED_PROMPTS,
+    SCORED_PROMPTS,
+    SCORED_TOKENS,
+    TIMED_DECODES,
+    Job,
+    randomize,
+    spoil_selection,
+    timed_replays,
+)
 from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -76,7 +85,7 @@ class Engine:
 
     def decode_ms(self, requests: int, context: int) -> float:
         """The GPU's time for a step's graphs. With few layers, the time on the clock is the host's."""
-        engine, replay, started = self.llm.llm_engine, torch.cuda.CUDAGraph.replay, set[str]()
+        engine, started = self.llm.llm_engine, set[str]()
         names, spans = [f"{requests}x{context}-{number}" for number in range(requests)], list[list[Any]]()
         for name in names:
             sampling = greedy(ROOM, output_kind=RequestOutputKind.DELTA)
@@ -87,19 +96,10 @@ class Engine:
         with mock.patch.object(self._scheduler, "needs_kv_cache_zeroing", False):
             while len(started) < requests:
                 started.update(output.request_id for output in engine.step())
-
-        def timed(graph: torch.cuda.CUDAGraph) -> None:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(1_000_000)  # so that the launch is not timed
-            start.record()
-            replay(graph)
-            end.record()
-            spans[-1].append((start, end))
-
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
-            for _ in range(30):
-                spans.append([])
+        for _ in range(30):
+            with timed_replays() as replays:
                 engine.step()
+            spans.append(replays)
         engine.abort_request(names)
         while engine.has_unfinished_requests():
             engine.step()
