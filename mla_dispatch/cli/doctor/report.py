@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from mla_dispatch import __version__
@@ -76,7 +77,7 @@ class Report:
     def fatal_libraries(self) -> list[Library]:
         return [library for library in self.decision.environment.libraries if FATAL_ON_IMPORT in library.features]
 
-    @property
+    @cached_property
     def imprecise_rules(self) -> dict[str, float]:
         """The attention kernels that may be further off than ours, and how far."""
         rules = load_matrix(self.request.matrix).rules("attend")
