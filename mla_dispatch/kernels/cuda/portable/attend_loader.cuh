@@ -29,11 +29,7 @@ INLINE void copy_rows(Stage& stage, const Pool& pool, int slot, Signal& filled) 
                  : "memory");
   __syncwarp();
   const void* row = pool.holds(slot) ? (const void*)pool.row(slot) : zero_row;
-  if (lane_number() < LOADED_KEYS)
-    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     stage.address(0, loaded_key(), 0)),
-                 "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
-                 : "memory");
+  if (lane_number() < LOADED_KEYS) copy_row(stage.address(0, loaded_key(), 0), row, filled);
 }
 
 #else

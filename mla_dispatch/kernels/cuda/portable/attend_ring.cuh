@@ -1,6 +1,6 @@
 // The shared memory of attend.cu. The build also defines BLOCK_HEADS and STAGES.
 #pragma once
-#include "common/rows.cuh"
+#include "common/mbarrier.cuh"
 
 constexpr int HEADS = BLOCK_HEADS, OCTETS = HEADS / 8, HEAD_PAIRS = HEADS / 2;
 constexpr int WARPS = 8, LOADER_WARPS = 4, KEYS = FP8 ? 64 : 32, KEY_PAIRS = KEYS / 2;
@@ -49,35 +49,11 @@ struct alignas(128) Stage {
 INLINE u32 warp_number() { return threadIdx.x / 32; }
 INLINE u32 lane_number() { return threadIdx.x % 32; }
 
-// An mbarrier that SM80 can use too. Each phase ends when its warps have arrived.
-struct Signal {
-  u64 state;
-
-  INLINE void initialize(int warps) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps) : "memory");
-  }
-
+// A warp arrives once, by instructions that SM80 has too.
+struct Signal : Phases {
   INLINE void arrive() {
     __syncwarp();
     if (lane_number() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  // Makes the phase wait for the copies that this thread has started, too.
-  INLINE void include_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  INLINE void await(u32 parity) {
-    if constexpr (SM >= 90)
-      asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-                       shared_address(this)),
-                   "r"(parity)
-                   : "memory");
-    else
-      asm volatile("{ .reg .pred p; again: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-                       shared_address(this)),
-                   "r"(parity)
-                   : "memory");
   }
 };
 

@@ -1,7 +1,7 @@
 // What attend_slim.cu and attend_wide.cu share to bring slots, rows and queries in. A warpgroup does each together.
 // The build also defines STAGES.
 #pragma once
-#include "common/rows.cuh"
+#include "common/mbarrier.cuh"
 #include "sm90/wgmma.cuh"
 
 constexpr int KEYS = 64, WARPS = 4;
@@ -17,14 +17,7 @@ INLINE bool is_elected() {
 
 __device__ const uint4 zero_row[CHUNKS] = {};
 
-// A barrier in shared memory. Each phase ends when its arrivals, and the bytes that they announced, are in.
-struct Mbarrier {
-  u64 state;
-
-  INLINE void initialize(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-
+struct Mbarrier : Phases {
   // One arrival for the whole warp, which is about to copy this many rows.
   INLINE void arrive(int rows = 0) {
     __syncwarp();
@@ -36,7 +29,7 @@ struct Mbarrier {
 
   // As `arrive`, for a warp whose threads have started copies of their own. The phase also waits for those.
   INLINE void arrive_with_copies(int rows = 0) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    include_copies();
     arrive(rows);
   }
 
@@ -47,14 +40,6 @@ struct Mbarrier {
                  : "r"(shared_address(this)), "r"(parity)
                  : "memory");
     return passed;
-  }
-
-  INLINE void await(u32 parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again; }" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
   }
 };
 
@@ -67,13 +52,6 @@ struct RingCursor {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
-
-// Has the copy engine bring a row.
-INLINE void copy_row(u32 target, const void* row, Mbarrier& filled) {
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-               "l"(row), "n"(USED_BYTES), "r"(shared_address(&filled))
-               : "memory");
-}
 
 // A slot outside the cache gives zeros.
 INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
