@@ -78,9 +78,10 @@ def test_every_way_to_split_rows(rule, shape):
         assert ((out - expected[:tokens]).norm(dim=1) < ATTEND_ERROR * expected[:tokens].norm(dim=1)).all(), tokens
 
 
-@cases("attend", [BASE, BF16], where=is_ours)
+@cases("attend", [BASE, BF16, *gpu_only(Shape(heads=128))], where=is_ours)
 def test_out_of_range_slots_are_skipped(rule, shape):
-    plan, cache, q, slots = setting(rule, shape, 8)
+    tokens = 512 if shape.heads == 128 else 8  # attend_wide converts the rows of such a prompt first
+    plan, cache, q, slots = setting(rule, shape, tokens)
     slots[:, 3:7] = data.ints([cache.num_pages * shape.page, 2**31 - 1, -2, -(2**31)])
     slots[2] = 2**30
     assert_attend(shape, cache, q, slots, *plan.attend(cache, q, slots, return_lse=True))
