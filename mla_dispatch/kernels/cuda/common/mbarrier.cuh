@@ -30,6 +30,12 @@ struct Phases {
   }
 };
 
+__device__ const uint4 zero_row[CHUNKS] = {};
+
+INLINE const u8* row_or_zeros(const Pool& pool, int slot) {
+  return pool.holds(slot) ? pool.row(slot) : (const u8*)zero_row;
+}
+
 // Has the copy engine bring a row, from SM90 on.
 INLINE void copy_row(u32 target, const void* row, Phases& filled) {
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),

@@ -21,14 +21,12 @@ INLINE bool any_loader(bool holds) {
 // Each lane gives the slot of its loaded_key. A slot outside the cache gives zeros.
 #if WHOLE_ROWS
 
-__device__ uint4 zero_row[CHUNKS];
-
 INLINE void copy_rows(Stage& stage, const Pool& pool, int slot, Signal& filled) {
   if (lane_number() == 0)
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&filled)), "n"(LOADED_KEYS * USED_BYTES)
                  : "memory");
   __syncwarp();
-  const void* row = pool.holds(slot) ? (const void*)pool.row(slot) : zero_row;
+  const u8* row = row_or_zeros(pool, slot);
   if (lane_number() < LOADED_KEYS) copy_row(stage.address(0, loaded_key(), 0), row, filled);
 }
 
@@ -87,6 +85,8 @@ INLINE void run_loader(const Work& work, Shared& shared) {
     }
     const Pool pool = work.pool(tile);
     const u32 valid = __ballot_sync(ALL_LANES, pool.holds(slot));
+    // The next turn waits for this read. Started after the copies, it would end after them, and leave a stage idle.
+    const int later = work.slot(tile + 2, loaded_key());
     StageState& state = shared.states[(u32)turn % STAGES];
     if (turn >= STAGES) state.emptied.await((u32)turn / STAGES % 2 ^ 1);
     if (lane_number() < LOADED_KEYS / 8)
@@ -94,7 +94,7 @@ INLINE void run_loader(const Work& work, Shared& shared) {
     if (tile < work.tiles) copy_rows(shared.stages[(u32)turn % STAGES], pool, slot, state.filled);
     state.filled.arrive();
     if (tile >= work.tiles) break;
-    slot = following, following = work.slot(tile + 2, loaded_key());
+    slot = following, following = later;
   }
   commit_copies();
   wait_for_copies<0>();

@@ -30,7 +30,7 @@ INLINE void run_loader(const Work& work, Shared& shared) {
       state.filled.arrive(valid ? KEYS / WARPS : 0);
     }
     more = walk.advance();
-    if (copies) copy_row(pool, target, slot, state.filled);
+    if (copies) copy_row(shared_address(target), row_or_zeros(pool, slot), state.filled);
     __syncwarp();
   }
 }

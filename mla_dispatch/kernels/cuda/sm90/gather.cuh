@@ -15,8 +15,6 @@ INLINE bool is_elected() {
   return elected;
 }
 
-__device__ const uint4 zero_row[CHUNKS] = {};
-
 struct Mbarrier : Phases {
   // One arrival for the whole warp, which is about to copy this many rows.
   INLINE void arrive(int rows = 0) {
@@ -52,11 +50,6 @@ struct RingCursor {
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
 };
-
-// A slot outside the cache gives zeros.
-INLINE void copy_row(const Pool& pool, u8* target, int slot, Mbarrier& filled) {
-  copy_row(shared_address(target), pool.holds(slot) ? (const void*)pool.row(slot) : zero_row, filled);
-}
 
 // For code that seldom runs. The compiler would otherwise work its addresses out once, and spill them.
 INLINE int thread_in_group_anew() {
