@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.glm5next.nvidia.ops import kpool_compress
 from vllm.models.glm5next.nvidia.sparse_indexer import SparseAttnIndexerKpool, _kpool_compress_insert
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata, MultipleOf
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from mla_dispatch.arithmetic import ceil_div
 from mla_dispatch.facts import FP8_DS_MLA
@@ -43,6 +45,7 @@ class PooledAttention(DispatchAttention):
 
     def select_pools(self, op: Any, q: Tensor, weights: Tensor, *new_tokens: Tensor) -> None:
         if (index := self._index(op.k_cache.prefix, q)) is None:
+            _reserve_for_linear_attention()
             return
         (step, cache), slots = index, op.topk_indices_buffer
         _write_pools(op, step, self.plan.spec.index_ratio, *new_tokens)
@@ -150,6 +153,13 @@ class PooledIndexer(SparseAttnIndexerKpool):
     @eager_break_during_capture
     def _select(self, *tensors: Tensor) -> None:
         self.k_cache.dispatch_attention.select_pools(self, *tensors)
+
+
+def _reserve_for_linear_attention() -> None:
+    """Its prefill reserves nothing in vLLM's workspace, and counts on the room that the stock indexer takes there."""
+    for layer in get_forward_context().no_compile_layers.values():
+        if buffers := getattr(layer, "_flashkda_buffer_specs", None):
+            current_workspace_manager().get_simultaneous(*buffers)
 
 
 def _write_pools(op: Any, step: Any, size: int, key: Tensor, gate: Tensor, bias: Tensor, positions: Tensor) -> None:

@@ -1,6 +1,7 @@
 """GLM-5.3-Flash's layer, with vLLM's own pooling kernels and its hybrid blocks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -114,6 +115,20 @@ def test_a_short_prompt_is_dense_and_leaves_its_pools_for_later(flash):
         requests.step([7])
         requests.step([1])
     assert dense.call_count == 1
+
+
+def test_the_run_that_sizes_the_caches_reserves_the_linear_attentions_workspace(flash, monkeypatch):
+    from vllm.forward_context import set_forward_context
+    from vllm.v1.worker import workspace
+
+    engine, manager, buffers = flash(), workspace.WorkspaceManager(torch.device("cpu")), [((1 << 20,), torch.float32)]
+    monkeypatch.setattr(workspace, "_manager", manager)
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    engine.config.compilation_config.static_forward_context["linear"] = SimpleNamespace(_flashkda_buffer_specs=buffers)
+    with set_forward_context(None, engine.config, 4), torch.inference_mode():
+        engine.forward(0, torch.arange(4), torch.randn(4, engine.model.hidden_size).bfloat16())
+    manager.lock()
+    assert [buffer.shape for buffer in manager.get_simultaneous(*buffers)] == [(1 << 20,)]
 
 
 def test_the_plan_has_the_configs_rule(flash):
