@@ -14,7 +14,7 @@ import traceback
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,6 +121,22 @@ def spoil_selection(model: torch.nn.Module) -> None:
             half.copy_(half.float().flip(0))
 
 
+def keys_reversed(module: Any) -> AbstractContextManager[Any]:
+    """Gives FlashMLA's prefill, as `module` knows it, each token's keys in the opposite order.
+
+    Stock's noise comes from the order of its picks, which changes how it rounds. V4 begins with layers that have only a
+    window, whose order is fixed. Without this, stock would repeat even its rounding errors there.
+    """
+    attend = module.flash_mla_sparse_fwd
+
+    def attend_reversed(*, indices: torch.Tensor, topk_length: torch.Tensor, **others: Any) -> Any:
+        places, counts = torch.arange(indices.shape[-1], device=indices.device), topk_length[:, None, None]
+        order = torch.where(places < counts, counts - 1 - places, places)
+        return attend(indices=indices.gather(2, order), topk_length=topk_length, **others)
+
+    return mock.patch.object(module, "flash_mla_sparse_fwd", attend_reversed)
+
+
 @contextmanager
 def timed_replays() -> Iterator[list[tuple[Any, Any]]]:
     """Gives the events before and after each graph that is replayed meanwhile."""
@@ -145,8 +161,8 @@ def distance(first: list[float], second: list[float]) -> float:
 def judge(stock: Results, plugin: Results) -> tuple[Table, bool]:
     """Greedy tokens prove little, since stock differs from itself. So both sides score the same text.
 
-    `prompts`, `again` (in other batches) and `control` each have logprobs by the prompt's length. `decoded` has those
-    of generated tokens, and those of the same text as a prompt.
+    `prompts`, `again` (in other batches and orders) and `control` each have logprobs by the prompt's length. `decoded`
+    has those of generated tokens, and those of the same text as a prompt.
     """
     table, agreed = Table("mean |logprob difference|", "plugin", "noise", "control", ""), True
     gaps = {
@@ -193,7 +209,9 @@ def speeds(times: dict[str, list[float]]) -> Table:
 
 def side_environment(switch: str, plugin: bool, route_as: str | None = None) -> dict[str, str]:
     routing = {"MLA_DISPATCH_ROUTE_AS": route_as, "MLA_DISPATCH_DISABLE": "deepgemm,flashmla"} if route_as else {}
-    return {switch: str(int(plugin))} | routing
+    if not plugin:  # stock vLLM has no batch-invariant sparse attention
+        return {switch: "0", "VLLM_BATCH_INVARIANT": "0"}
+    return {switch: "1"} | routing
 
 
 def main(description: str, module: str, switch: str) -> int:
@@ -208,7 +226,8 @@ def main(description: str, module: str, switch: str) -> int:
     def start(plugin: bool, timed: bool) -> Side:
         log = args.out / f"{'time' if timed else 'score'}-{'plugin' if plugin else 'stock'}.log"
         side, random = Side(side_environment(switch, plugin, args.route_as), log), small or args.random_weights
-        side.start(module, Job(plugin, timed, model, args.kv_cache_dtype, args.options, args.longest, random, small))
+        options = args.options if plugin else args.options | args.stock_options
+        side.start(module, Job(plugin, timed, model, args.kv_cache_dtype, options, args.longest, random, small))
         return side
 
     def score(plugin: bool) -> Results:
@@ -235,6 +254,7 @@ def _arguments(description: str) -> argparse.Namespace:
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--kv-cache-dtype", default="fp8")
     parser.add_argument("--options", type=json.loads, default={}, help="more of the engine's arguments, as JSON")
+    parser.add_argument("--stock-options", type=json.loads, default={}, help="those that differ without the plugin")
     parser.add_argument("--longest", type=int, default=max(TIMED_PROMPTS), help="tokens; longer prompts are left out")
     parser.add_argument("--route-as", help="run the plugin with that card's kernels, and no DeepGEMM or FlashMLA")
     parser.add_argument("--speed", action="store_true", help="two engines must fit on one GPU")

@@ -66,16 +66,15 @@ def _pooled(heads: int, layers: int) -> Config:
 
 
 def _v4(heads: int, layers: int) -> Config:
-    """Stock's noise comes from the order of its picks. So the first layer picks, or it would be exact up to there."""
     config = COMPRESSED | {"o_groups": max(1, heads // HEADS_IN_A_GROUP), "index_n_heads": 64, "num_hash_layers": 0}
-    return config | {"compress_ratios": _cycle((4, 128, 0), layers)}
+    return config | {"compress_ratios": [0, *_cycle((4, 128), layers - 1)]}
 
 
 def _v41(heads: int, layers: int) -> Config:
-    """Half at ratio 2 or with a window alone, then half at ratio 1, whose first layer makes the others' candidates."""
-    middle = max(1, layers // 2)
-    config = _v4(heads, layers) | {"compress_ratios": _cycle((2, 0), middle) + [1] * (layers - middle)}
-    config |= {"kv_source_layer_ids": [0, middle], "index_source_layer_ids": [0, *range(middle, layers)]}
+    """A window alone, ratio 2 up to the middle, then ratio 1, whose first layer makes the others' candidates."""
+    middle = max(2, layers // 2)
+    config = _v4(heads, layers) | {"compress_ratios": [0] + [2] * (middle - 1) + [1] * (layers - middle)}
+    config |= {"kv_source_layer_ids": [1, middle], "index_source_layer_ids": [1, *range(middle, layers)]}
     config |= {"candidate_source_layer_id": middle, "candidate_topk_blocks": 2048, "candidate_block_size": 8}
     return config | {"index_n_heads": 32}
 

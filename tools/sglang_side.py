@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from comparison import (
     SCORED_TOKENS,
     TIMED_DECODES,
     Job,
+    keys_reversed,
     randomize,
     spoil_selection,
     timed_replays,
@@ -31,7 +33,7 @@ ROOM = 256  # new tokens
 SCORING = {"max_running_requests": 8, "chunked_prefill_size": 4096, "disable_radix_cache": True}
 TIMING = {"max_running_requests": 64, "chunked_prefill_size": 8192, "sleep_on_idle": True}
 FLASHMLA_HEADS = 64
-SPOIL, TIME = "spoil", "time"
+AGAIN, SPOIL, TIME = "again", "spoil", "time"
 
 # What SGLang's models read from a config and a preset lacks. A draft layer always has experts.
 EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1}
@@ -60,6 +62,9 @@ def run_scheduler(steps: Path, *arguments: Any, **options: Any) -> None:
         if order.startswith(SPOIL) and not spoiled:
             spoil_selection(self.tp_worker.model_runner.model)
             spoiled.append(True)
+        if order.startswith(AGAIN) and self.model_config.hf_config.model_type == "deepseek_v4":
+            with keys_reversed(import_module("sglang.kernels.ops.attention.flash_mla_interface")):
+                return run_batch(self, batch, *arguments, **options)
         if not (order.startswith(TIME) and batch.forward_mode.is_decode()):
             return run_batch(self, batch, *arguments, **options)
         with timed_replays() as spans:
@@ -117,7 +122,7 @@ class Engine:
         """Leaves the model spoiled."""
         texts = {n: self._text(n) for n in sorted({min(length, self.longest) for length in SCORED_PROMPTS})}
         results: dict[str, Any] = {"prompts": {n: self._logprobs([text])[0] for n, text in texts.items()}}
-        results["again"] = dict(zip(texts, self._logprobs(list(texts.values())), strict=True))
+        results["again"] = dict(zip(texts, self._logprobs(list(texts.values()), order=AGAIN), strict=True))
         results |= self._decode_and_reread()
         results["control"] = {n: self._logprobs([text], order=SPOIL)[0] for n, text in texts.items()}
         return results | {"topk": self.config.hf_text_config.index_topk}

@@ -3,7 +3,9 @@
 import itertools
 import os
 import statistics
+import sys
 import time
+from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
@@ -15,6 +17,7 @@ from comparison import (
     SCORED_TOKENS,
     TIMED_DECODES,
     Job,
+    keys_reversed,
     randomize,
     spoil_selection,
     timed_replays,
@@ -46,6 +49,7 @@ def engine_options(job: Job) -> dict[str, Any]:
     longest = job.longest if job.timed else min(job.longest, max(SCORED_PROMPTS))
     options: dict[str, Any] = {"model": job.model, "kv_cache_dtype": job.kv_cache_dtype, "skip_tokenizer_init": True}
     options |= {"max_model_len": longest + min(longest, ROOM), "disable_log_stats": job.timed}
+    options["language_model_only"] = True  # V4.1's vision part would need a tokenizer
     options |= (TIMING if job.timed else SCORING) | (SHARE_OF_THE_GPU if job.small or job.timed else {})
     if job.random:
         options["load_format"] = "scaled_random"
@@ -71,7 +75,9 @@ class Engine:
         """Leaves the model spoiled."""
         texts = {n: self._text(n) for n in sorted({min(length, self.longest) for length in SCORED_PROMPTS})}
         results: dict[str, Any] = {"prompts": {n: self._logprobs([text])[0] for n, text in texts.items()}}
-        results["again"] = dict(zip(texts, self._logprobs(list(texts.values())), strict=True))
+        windowed = sys.modules.get(f"vllm.models.{self.config.model_config.hf_config.model_type}.nvidia.flashmla")
+        with keys_reversed(windowed) if windowed else nullcontext():
+            results["again"] = dict(zip(texts, self._logprobs(list(texts.values())), strict=True))
         results["decoded"] = self._decode_and_reread()
         counts = [metric.value for metric in self.llm.get_metrics() if metric.name == "vllm:num_preemptions"]
         self.llm.apply_model(spoil_selection)

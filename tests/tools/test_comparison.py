@@ -4,8 +4,10 @@ import math
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import mla_dispatch as md
 
@@ -34,6 +36,22 @@ def test_the_plugin_must_be_within_the_noise_and_the_control_beyond_it(plugin, c
     table, agreed = tool.judge(stock, plugin)
     assert list(table.columns[-1].cells) == verdicts
     assert agreed == (set(verdicts) == {"agrees"})
+
+
+def test_reversed_keys_are_the_same_keys_and_leave_the_padding_behind_them():
+    engine = SimpleNamespace(flash_mla_sparse_fwd=dict)
+    indices = torch.tensor([[[5, 6, 7, -1]], [[1, 2, 3, 4]], [[9, 9, 9, 9]]])
+    lengths = torch.tensor([3, 4, 0], dtype=torch.int32)
+    with tool.keys_reversed(engine):
+        given = engine.flash_mla_sparse_fwd(indices=indices, topk_length=lengths, sm_scale=0.5)
+    assert given["indices"].tolist() == [[[7, 6, 5, -1]], [[4, 3, 2, 1]], [[9, 9, 9, 9]]]
+    assert (given["topk_length"].tolist(), given["sm_scale"]) == ([3, 4, 0], 0.5)
+
+
+@pytest.mark.parametrize(("name", "ratios"), [("deepseek-v4", [0, 4, 128, 4]), ("deepseek-v4.1", [0, 2, 1, 1])])
+def test_a_preset_has_its_kinds_of_layer_in_the_models_order(name, ratios):
+    config = tool.preset_config(name, 8, 4)
+    assert config.get("text_config", config)["compress_ratios"] == ratios
 
 
 def test_speeds_show_the_worst_cell_beside_the_mean():
