@@ -27,6 +27,7 @@ class Pools:
     ) -> None:
         drafts, row_width = get_spec().speculative_num_draft_tokens or 1, runner.req_to_token_pool.row_width
         prompt = max_prefill_buffer_tokens() or max(row_width, get_schedule().max_prefill_tokens)
+        prompt = max([prompt, *(get_exec().graph.cuda_graph_config.prefill.bs or ())])  # captured even if above a chunk
 
         def prepare(plan: Plan) -> None:  # all of this must precede a capture
             plan.wrap_cache(plan.allocate_cache(2).kv, None)

@@ -17,6 +17,7 @@ from sglang.srt.layers.attention.dsa.dsa_indexer_kpool import IndexerKPool
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.runtime_context import get_exec
 from sglang.test.kits.attention_unittest.attention_methods import dsa_attention as kit
 
 TOPK = 2048 if DEVICE == "cuda" else 32  # on a GPU, what the tuned kernels take
@@ -193,6 +194,13 @@ def test_a_graph_replays_another_step(capturing):
     graph.replay()
     layer.check_selection(slots, *query)
     assert reference.relative_error(out, reference.attend(layer.kv, q, slots, SCALE)[0]) < 5e-3
+
+
+def test_the_plan_holds_a_prefill_graph_that_is_larger_than_any_chunk(monkeypatch):
+    layer = Layer("prefill")
+    larger = layer.backend.pools.plan.max_tokens + 1
+    monkeypatch.setattr(get_exec().graph.cuda_graph_config.prefill, "bs", [64, larger])
+    assert ATTENTION_BACKENDS["dsa"](layer.runner).pools.plan.max_tokens >= larger
 
 
 def test_a_prefill_graphs_buffer_is_filled_in_place():
