@@ -66,6 +66,7 @@ class Side:
         try:
             return self._process.submit(_logged, function, *arguments).result()
         except BrokenExecutor:
+            self.close()  # left to the interpreter's exit, it can deadlock
             raise SystemExit(f"an engine failed; see {self._log}") from None
 
     def close(self) -> None:
