@@ -29,7 +29,7 @@ NOISE_MARGIN = 2  # how much farther from stock the plugin may be than stock is 
 CONTROL_MARGIN = 2  # how far beyond that limit a wrong selection must be, for the comparison to prove anything
 SCORED_PROMPTS, SCORED_TOKENS = (1000, 3000, 20000), 1000
 MIXED_PROMPTS = (17, 64, 65, 700, 2047, 2049, 5000, 9000)
-TIMED_PROMPTS = {512: 31, 2048: 31, 8192: 5, 32768: 3, 131000: 1}  # and how often
+TIMED_PROMPTS = {512: 101, 2048: 101, 8192: 5, 32768: 3, 131000: 1}  # and how often
 TIMED_DECODES = ((1, 8192), (8, 32768), (64, 8192), (64, 32768))
 LATENT_NORMS = ("kv_a_layernorm", "kv_norm", "compressor.norm")
 

@@ -70,6 +70,8 @@ class Engine:
             raise SystemExit("the plugin left this model to vLLM, or is not installed beside it")
         self._scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self._caches_are_full = job.timed and self._fill_caches()
+        if job.timed:  # short prompts wait for this thread, and cores differ in speed, so both sides take the same one
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
     def score(self) -> dict[str, Any]:
         """Leaves the model spoiled."""

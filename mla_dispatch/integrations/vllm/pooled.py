@@ -156,7 +156,7 @@ class PooledIndexer(SparseAttnIndexerKpool):
 
 
 def _reserve_for_linear_attention() -> None:
-    """Its prefill reserves nothing in vLLM's workspace, and counts on the room that the stock indexer takes there."""
+    """Its prefill needs room in vLLM's workspace, where only the stock indexer would have reserved any."""
     for layer in get_forward_context().no_compile_layers.values():
         if buffers := getattr(layer, "_flashkda_buffer_specs", None):
             current_workspace_manager().get_simultaneous(*buffers)
